@@ -9,16 +9,16 @@ import pytest
 SCRIPT = Path(__file__).parent.parent / "scripts/check_imports.py"
 
 
-def faults(directory, file="lib.rs", code="", imports=()):
-    source = directory / "src" / file
-    source.parent.mkdir(parents=True)
-    source.write_text(code)
+def faults(directory, file="lib.rs", code="", imports=(), others=None):
+    for name, text in {f"src/{file}": code, **(others or {})}.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
     entries = [b"".join(bytes([len(name)]) + name.encode() for name in pair) + b"\0\0" for pair in imports]
     section = bytes([len(entries)]) + b"".join(entries)
     module = directory / "module.wasm"
     module.write_bytes(b"\0asm\1\0\0\0\2" + bytes([len(section)]) + section)
     result = subprocess.run(
-        [sys.executable, SCRIPT, directory / "src", module], capture_output=True, text=True
+        [sys.executable, SCRIPT, directory / "src", module, "--circles"], capture_output=True, text=True
     )
     assert bool(result.returncode) == bool(result.stderr)
     return result.stderr
@@ -36,6 +36,9 @@ def faults(directory, file="lib.rs", code="", imports=()):
             "units must not import policy",
         ),
         ("store/page.rs", "fn f() { unsafe {} }", "only filter may use unsafe"),
+        ("limiter/mod.rs", "pub use crate::room::Seat;", "limiter must not import room"),
+        ("engine/admit.rs", "fn f() { matches!(k, Kind::Bucket(_)) }", "kind of limit, as Kind::Bucket"),
+        ("engine/admit.rs", "use crate::policy::Kind::*;", "engine must not name a kind of limit"),
         ("extra/mod.rs", "", "extra has no place"),
     ],
 )
@@ -53,3 +56,45 @@ def test_a_module_may_import_only_what_envoy_provides(tmp_path):
     imports = [("env", "proxy_log"), ("wasi_snapshot_preview1", "random_get"), ("env", "now")]
     [line] = faults(tmp_path, imports=imports).splitlines()
     assert "env.now" in line
+
+
+def circles(directory, folder, files):
+    return faults(directory, others={f"{folder}/{name}": code for name, code in files.items()})
+
+
+A = "use super::b::B; pub struct A(B);"
+
+
+@pytest.mark.parametrize("folder", ["src/store", "cli/src/store"])
+@pytest.mark.parametrize(
+    ("files", "circle"),
+    [
+        ({"b.rs": "use super::a::A; pub struct B(A);"}, "a.rs -> b.rs -> a.rs"),
+        ({"b.rs": "pub struct B(crate::store::a::A);"}, "a.rs -> b.rs -> a.rs"),
+        ({"b.rs": "use super::{a::{self as x}}; pub struct B(x::A);"}, "a.rs -> b.rs -> a.rs"),
+        ({"b.rs": "use super::a::*; pub struct B(A);"}, "a.rs -> b.rs -> a.rs"),
+        ({"mod.rs": "pub use a::A as Z;", "b.rs": "pub struct B(super::Z);"}, "a.rs -> b.rs -> a.rs"),
+        ({"mod.rs": "pub use a::*;", "b.rs": "use super::*; pub struct B(A);"}, "a.rs -> b.rs -> a.rs"),
+        (
+            {"mod.rs": "pub use a::A; pub struct Top(A);", "b.rs": "pub struct B; impl super::Top {}"},
+            "mod.rs -> a.rs -> b.rs -> mod.rs",
+        ),
+        (
+            {"b/mod.rs": "pub struct B;", "b/c.rs": "use crate::store::a::A; struct C(A);"},
+            "a.rs -> b/ -> a.rs",
+        ),
+    ],
+)
+def test_a_circle_inside_a_folder_is_named(tmp_path, folder, files, circle):
+    root = {"../lib.rs": "mod store;", "mod.rs": "mod a; mod b;", "a.rs": A}
+    found = circles(tmp_path, folder, root | files)
+    assert found == f"{tmp_path / folder}: imports run in a circle: {circle}\n"
+
+
+def test_declaring_and_re_exporting_make_no_circle(tmp_path):
+    files = {
+        "mod.rs": "mod a; pub mod b; pub use a::A; pub(crate) use b::B; pub const MAX: u8 = 1;",
+        "a.rs": "use super::{B, MAX}; pub struct A([B; MAX]);",
+        "b.rs": "pub struct B(ErrorKind);\n#[cfg(test)]\nmod tests {\n    use crate::store::A;\n}\n",
+    }
+    assert circles(tmp_path, "src/store", files) == ""
