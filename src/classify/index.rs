@@ -179,7 +179,11 @@ impl Shelf {
     fn collect<'a>(&'a self, request: &Request<'a>, found: &mut Candidates) {
         let mut look_up = |value: &[u8]| found.extend_from_slice(self.by_value.get(value).map_or(&[], Vec::as_slice));
         if !self.source.is_address() {
-            for value in request.values(&self.source, None) {
+            // A repeat would add the same candidates again.
+            let mut values = request.values(&self.source, None);
+            sort(&mut values);
+            values.dedup();
+            for value in values {
                 spellings(&self.source, &value).for_each(&mut look_up);
             }
         } else if let Some(address) = request.address(&self.source) {

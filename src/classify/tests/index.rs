@@ -78,3 +78,15 @@ fn among_a_thousand_rules_a_request_is_offered_only_its_own() {
         assert_eq!(classifier.rules.candidates(&Request::new(&policy, &headers, &sent)).as_ref(), [(700, 0)]);
     }
 }
+
+#[test]
+fn a_repeated_value_offers_its_rules_once() {
+    let rule = |at| json!({"match": [{"query:k": "v", format!("header:h{at}"): "*"}], "deny": true});
+    let policy = Rc::new(load(&json!({"rules": Value::from_iter((0..500).map(rule))})));
+    let sent = super::get(&format!("/?{}", "k=v&".repeat(1_000)));
+    let headers = Vec::from_iter(sent.headers.iter());
+    let classifier = Classifier::new(policy.clone(), Secret::PUBLIC);
+    let offered = classifier.rules.candidates(&Request::new(&policy, &headers, &sent)).into_owned();
+    assert_eq!(offered.len(), 500);
+    assert!(offered.capacity() <= 1_000, "room was made for {}", offered.capacity());
+}
