@@ -39,4 +39,14 @@ pub mod worker;
 pub mod sim;
 
 #[cfg(all(feature = "filter", target_arch = "wasm32"))]
-mod filter;
+pub mod filter;
+
+/// The parts of the filter that only decode, so that they can be tested and fuzzed on any machine.
+#[cfg(not(all(feature = "filter", target_arch = "wasm32")))]
+pub mod filter {
+    pub mod attributes;
+    mod metadata;
+    pub mod pairs;
+    #[cfg(test)]
+    mod tests;
+}

@@ -7,11 +7,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::Context;
 use serde::Serialize;
 use serde_json::Value;
-use tidegate::classify::attribute;
+use tidegate::classify::attribute::Attribute;
 use tidegate::engine::Charge;
 use tidegate::policy::{FilterState, Kind, Policy};
 use tidegate::report::outcome_stat;
-use tidegate::sim::{Exchange, Proxy, Request, Response, Stage};
+use tidegate::sim::{Exchange, Property, Proxy, Request, Response, Stage};
 use tidegate::units::{Span, Time};
 
 use crate::input::Document;
@@ -113,13 +113,13 @@ impl Options {
         for (name, value) in &self.headers {
             if name == "host" { request.headers.set(":authority", value) } else { request.headers.add(name, value) }
         }
-        let claim = |(name, value)| (attribute::claim_path(&policy.jwt_metadata_key, name), value);
-        let property = |(name, value)| (attribute::dotted_path(name).into_bytes(), value);
+        let claim = |(name, value)| (Property::claim(&policy.jwt_metadata_key, name), value);
+        let property = |(name, value)| (Property::dotted(name), value);
         fn pair((name, value): &(String, String)) -> (&str, &String) {
             (name, value)
         }
-        let peer = self.peer.iter().map(|peer| (attribute::PEER_IDENTITIES[0].to_vec(), peer));
-        let route = self.route.iter().map(|route| (attribute::ROUTE_NAME.to_vec(), route));
+        let peer = self.peer.iter().map(|peer| (Attribute::PeerUri.into(), peer));
+        let route = self.route.iter().map(|route| (Attribute::RouteName.into(), route));
         let named = self.claims.iter().map(pair).map(claim).chain(self.properties.iter().map(pair).map(property));
         for (path, value) in named.chain(peer).chain(route) {
             request.attributes.set(path, offline::attribute_value(value.as_bytes()));

@@ -14,13 +14,12 @@ pub fn proxy(mut policy: Policy, start: Time) -> Result<Proxy, PolicyError> {
     Proxy::new(Rc::new(policy.without_fleet()), Options { start, ..Options::default() })
 }
 
-/// A claim or a property in the form in which Envoy hands it over. `text` is the value, or a JSON list of values.
-pub fn attribute_value(text: &[u8]) -> Vec<u8> {
+/// A claim or a property. `text` is the value, or a JSON list of values.
+pub fn attribute_value(text: &[u8]) -> attribute::Value {
     let list = text.starts_with(b"[").then(|| serde_json::from_slice::<Vec<Value>>(text).ok()).flatten();
-    let Some(list) = list else { return text.to_vec() };
-    let texts: Vec<String> =
-        list.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect();
-    attribute::encode_pairs(&texts.iter().map(|text| (text.as_bytes(), &b""[..])).collect::<Vec<_>>())
+    let Some(list) = list else { return attribute::Value::Text(text.into()) };
+    let element = |item: &Value| item.as_str().map_or_else(|| item.to_string().as_str().into(), Into::into);
+    attribute::Value::List(list.iter().map(element).collect())
 }
 
 /// The authority and the rest of a URL. A path alone has no authority.

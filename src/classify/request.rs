@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use percent_encoding::percent_decode;
 
-use super::attribute::{self, Attributes};
+use super::attribute::{self, Attribute, Attributes, Value};
 use crate::policy::{NormalPath, Policy, Source, Template};
 use crate::units::same;
 
@@ -74,7 +74,7 @@ impl<'a> Request<'a> {
             Source::IpHeader(name) => {
                 address(self.every_header(name).next_back()?.rsplit(|byte| *byte == b',').next()?)
             }
-            _ => *self.address.get_or_init(|| address(&self.attributes.attribute(attribute::SOURCE_ADDRESS)?)),
+            _ => *self.address.get_or_init(|| address(&self.attributes.attribute(Attribute::SourceAddress)?.text()?)),
         }
     }
 
@@ -161,17 +161,20 @@ impl<'a> Request<'a> {
         if let Some((_, values)) = fetched.iter().find(|(own, _)| *own == source) {
             return values.clone();
         }
-        let get = |path: &[u8]| self.attributes.attribute(path).filter(|value| !value.is_empty());
-        let claim = |name: &str| get(&attribute::claim_path(&self.policy.jwt_metadata_key, name));
+        let present = |value: &Value| !matches!(value, Value::Text(text) if text.is_empty());
+        let get = |which: Attribute<'_>| self.attributes.attribute(which).filter(present);
         let raw = match source {
-            Source::Jwt(name) if name.contains('.') => claim(name).or_else(|| claim(&attribute::dotted_path(name))),
-            Source::Jwt(name) => claim(name),
-            Source::Peer => attribute::PEER_IDENTITIES.into_iter().find_map(get),
-            Source::Property(name) => get(attribute::dotted_path(name).as_bytes()),
-            _ => get(attribute::ROUTE_NAME),
+            Source::Jwt(name) => {
+                let ([a, b, c], key) = (attribute::CLAIMS, self.policy.jwt_metadata_key.as_str());
+                let nested = || name.contains('.').then(|| attribute::under(self.attributes, &[a, b, c, key], name))?;
+                get(Attribute::Path(&[a, b, c, key, name])).or_else(nested)
+            }
+            Source::Peer => [Attribute::PeerUri, Attribute::PeerDns, Attribute::PeerSubject].into_iter().find_map(get),
+            Source::Property(name) => attribute::property(self.attributes, name),
+            _ => get(Attribute::RouteName),
         };
         let mut values = Values::new();
-        raw.into_iter().flat_map(attribute::texts).for_each(|text| add(&mut values, text.into()));
+        raw.into_iter().flat_map(Value::texts).for_each(|text| add(&mut values, text.into()));
         let copy = values.clone();
         fetched.push((source, values));
         copy

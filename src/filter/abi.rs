@@ -3,6 +3,8 @@
 
 use std::ptr::null_mut;
 
+use super::attributes::{Answer, Unserializable};
+
 const OK: u32 = 0;
 const SERIALIZATION_FAILURE: u32 = 3;
 const MONOTONIC_CLOCK: u32 = 1;
@@ -114,10 +116,7 @@ pub fn set_header(map: Map, name: &str, value: Option<&[u8]>) {
     };
 }
 
-/// A value that is null, or that holds a null.
-pub struct Unserializable;
-
-pub fn property(path: &[u8]) -> Result<Option<Vec<u8>>, Unserializable> {
+pub fn property(path: &[u8]) -> Answer {
     let mut status = OK;
     let value = bytes(|data, size| {
         status = unsafe { proxy_get_property(path.as_ptr(), path.len(), data, size) };

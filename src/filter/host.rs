@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::abi::{self, Map};
-use crate::classify::{Attributes, Headers, attribute};
+use super::{attributes, pairs};
+use crate::classify::attribute::{Attribute, Value};
+use crate::classify::{Attributes, Headers};
 use crate::engine::StreamId;
 use crate::report::Meter;
 use crate::store::Shared;
@@ -33,19 +35,9 @@ impl Shared for Envoy {
 }
 
 impl Attributes for Envoy {
-    fn attribute(&self, path: &[u8]) -> Option<Vec<u8>> {
-        abi::property(path).unwrap_or_else(|_| list_without_nulls(path))
+    fn attribute(&self, which: Attribute<'_>) -> Option<Value> {
+        attributes::read(which, &abi::property)
     }
-}
-
-/// Envoy cannot pass on a list that holds a null, but it can pass on its elements one by one.
-#[cold]
-fn list_without_nulls(path: &[u8]) -> Option<Vec<u8>> {
-    const LONGEST: u32 = 1_000;
-    let element = |index: u32| abi::property(&[path, b"\0", itoa::Buffer::new().format(index).as_bytes()].concat());
-    let elements: Vec<Vec<u8>> = (0..LONGEST).map_while(|index| element(index).transpose()).flatten().collect();
-    let pairs: Vec<(&[u8], &[u8])> = elements.iter().map(|element| (element.as_slice(), &b""[..])).collect();
-    (!pairs.is_empty()).then(|| attribute::encode_pairs(&pairs))
 }
 
 thread_local! {
@@ -119,7 +111,7 @@ impl Host for Envoy {
     fn reply(&self, reply: &Reply) {
         let headers: Vec<(&[u8], &[u8])> =
             reply.headers.iter().map(|(name, value)| (name.as_bytes(), value.as_slice())).collect();
-        abi::reply(reply.status, reply.grpc_status, reply.details, &attribute::encode_pairs(&headers), &reply.body);
+        abi::reply(reply.status, reply.grpc_status, reply.details, &pairs::encode(&headers), &reply.body);
     }
 
     fn remove_request_header(&self, name: &str) {
@@ -136,7 +128,7 @@ impl Host for Envoy {
     }
 
     fn read_response_headers(&self, read: &mut dyn FnMut(Headers<'_>)) {
-        read(&attribute::pairs(&abi::headers(Map::Response)).unwrap_or_default());
+        read(&pairs::decode(&abi::headers(Map::Response)).unwrap_or_default());
     }
 
     #[inline(always)]

@@ -7,7 +7,10 @@
 
 mod abi;
 mod allocator;
+pub mod attributes;
 mod host;
+mod metadata;
+pub mod pairs;
 mod streams;
 
 use std::cell::RefCell;

@@ -7,8 +7,7 @@ use std::cell::RefCell;
 
 use super::abi::{self, Map};
 use super::host::Envoy;
-use super::{Handle, allocator};
-use crate::classify::attribute;
+use super::{Handle, allocator, pairs};
 use crate::worker::{ById, Flow, Worker};
 
 const CONTINUE: u32 = 0;
@@ -62,9 +61,8 @@ extern "C" fn quick_on_context_create(id: u32, root: u32) {
 extern "C" fn quick_on_request_headers(id: u32, _: usize, end_of_stream: u32) -> u32 {
     // One call for all headers costs less than three for single ones.
     let raw = abi::headers(Map::Request);
-    let flow = attribute::with_pairs(&raw, |headers| {
-        with_worker(id, |worker| worker.on_request(id, headers, end_of_stream == 0))
-    });
+    let flow =
+        pairs::with_pairs(&raw, |headers| with_worker(id, |worker| worker.on_request(id, headers, end_of_stream == 0)));
     allocator::release(raw);
     if flow == Some(Flow::Stop) { PAUSE } else { CONTINUE }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Fields;
+use super::{Fields, Properties};
 use crate::engine::{StreamId, Ticket, Verdict};
 use crate::units::{Span, Time};
 use crate::wire::Reply;
@@ -39,7 +39,7 @@ pub struct Exchange {
     pub state: Fields,
     /// The request headers that the filter kept from the upstream.
     pub removed: Vec<String>,
-    pub(super) attributes: Fields,
+    pub(super) attributes: Properties,
     /// The number of the root that handles it.
     pub(super) root: u64,
 }
@@ -73,7 +73,7 @@ pub(super) struct Exchanges {
 
 impl Exchanges {
     /// Opens an exchange and turns to it.
-    pub fn open(&mut self, root: u64, attributes: &Fields, now: Time) -> StreamId {
+    pub fn open(&mut self, root: u64, attributes: &Properties, now: Time) -> StreamId {
         self.last_id = self.last_id.wrapping_add(1);
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Exchange::default());

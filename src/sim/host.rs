@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::exchange::Exchanges;
 use super::{Exchange, Fields, Random, Stage};
+use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::engine::{StreamId, Ticket, Verdict};
 use crate::report::Meter;
@@ -80,8 +81,8 @@ impl Shared for RootHost {
 }
 
 impl Attributes for RootHost {
-    fn attribute(&self, path: &[u8]) -> Option<Vec<u8>> {
-        self.world.current(|it| it.attributes.get(path).map(<[u8]>::to_vec))
+    fn attribute(&self, which: Attribute<'_>) -> Option<Value> {
+        self.world.current(|it| it.attributes.attribute(which))
     }
 }
 
@@ -162,7 +163,7 @@ impl Host for RootHost {
             it.headers.clear();
             it.headers.add(":status", itoa::Buffer::new().format(reply.status));
             reply.headers.iter().for_each(|(name, value)| it.headers.add(name, value));
-            it.attributes.set(super::CODE_DETAILS, reply.details);
+            it.attributes.set(Attribute::CodeDetails, reply.details);
             (it.stage, it.reply) = (Stage::Replied, Some(reply.clone()));
         });
         self.wake();

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::classify::attribute::{self, Pairs};
+use super::properties::{Properties, Property};
+use crate::classify::attribute::{Attribute, Value};
 
 /// Names and values in order, in one buffer. A name may be repeated.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -49,7 +50,7 @@ impl Fields {
         self.bounds.iter().filter_map(field)
     }
 
-    pub(super) fn pairs(&self) -> Pairs<'_> {
+    pub(super) fn pairs(&self) -> Vec<(&[u8], &[u8])> {
         self.iter().collect()
     }
 
@@ -71,8 +72,7 @@ impl fmt::Debug for Fields {
 pub struct Request {
     /// Names are in lower case, and include `:method`, `:path` and `:authority`.
     pub headers: Fields,
-    /// Envoy's attributes, by the paths of [`attribute`].
-    pub attributes: Fields,
+    pub attributes: Properties,
     pub has_body: bool,
 }
 
@@ -95,19 +95,19 @@ impl Request {
 
     /// The client's address, with or without a port.
     pub fn address(mut self, address: &str) -> Self {
-        self.attributes.set(attribute::SOURCE_ADDRESS, address);
+        self.attributes.set(Attribute::SourceAddress, address);
         self
     }
 
     /// An attribute, named as a policy's `property:` names it.
-    pub fn property(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
-        self.attributes.set(attribute::dotted_path(name), value);
+    pub fn property(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.attributes.set(Property::dotted(name), value);
         self
     }
 
     /// A claim that jwt_authn has stored under `metadata_key`.
-    pub fn claim(mut self, metadata_key: &str, name: &str, value: impl AsRef<[u8]>) -> Self {
-        self.attributes.set(attribute::claim_path(metadata_key, name), value);
+    pub fn claim(mut self, metadata_key: &str, name: &str, value: impl Into<Value>) -> Self {
+        self.attributes.set(Property::claim(metadata_key, name), value);
         self
     }
 }
@@ -117,7 +117,7 @@ pub struct Response {
     /// Names are in lower case, and include `:status`.
     pub headers: Fields,
     /// Attributes to add to the request's. Without `response.code_details`, the upstream sent this.
-    pub attributes: Fields,
+    pub attributes: Properties,
 }
 
 impl Response {
@@ -136,8 +136,8 @@ impl Response {
     }
 
     /// An attribute, named as a policy's `cost.property` names it.
-    pub fn property(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
-        self.attributes.set(attribute::dotted_path(name), value);
+    pub fn property(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.attributes.set(Property::dotted(name), value);
         self
     }
 }

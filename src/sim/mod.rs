@@ -19,6 +19,7 @@ mod exchange;
 mod host;
 mod memory;
 mod message;
+mod properties;
 mod random;
 
 use std::cell::{Cell, Ref, RefCell};
@@ -31,15 +32,15 @@ pub use host::PendingCall;
 use host::{RootHost, World, with};
 pub use memory::Memory;
 pub use message::{Fields, Request, Response};
+pub use properties::{Properties, Property};
 pub use random::Random;
 
+use crate::classify::attribute::Attribute;
 use crate::engine::StreamId;
 use crate::policy::{Policy, PolicyError};
 use crate::store::Shared;
 use crate::units::{Now, Span, Time};
 use crate::worker::{Flow, Worker};
-
-const CODE_DETAILS: &[u8] = b"response\0code_details";
 
 pub struct Options {
     /// Zero counts as one.
@@ -157,8 +158,8 @@ impl Proxy {
             let it = all.select(id).filter(|it| matches!(it.stage, Stage::Waiting | Stage::Sent))?;
             it.stage = Stage::Answered;
             it.headers.copy(&response.headers);
-            it.attributes.set(CODE_DETAILS, "via_upstream");
-            response.attributes.iter().for_each(|(path, value)| it.attributes.set(path, value));
+            it.attributes.set(Attribute::CodeDetails, "via_upstream");
+            it.attributes.update(&response.attributes);
             Some(it.root)
         });
         if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {
@@ -167,10 +168,10 @@ impl Proxy {
     }
 
     /// Passes a response's trailers back, as the attributes that Envoy shows for them.
-    pub fn trailers(&mut self, id: StreamId, attributes: &Fields) {
+    pub fn trailers(&mut self, id: StreamId, attributes: &Properties) {
         let root = with(&self.world.exchanges, |all| {
             let it = all.select(id).filter(|it| it.stage == Stage::Answered)?;
-            attributes.iter().for_each(|(path, value)| it.attributes.set(path, value));
+            it.attributes.update(attributes);
             Some(it.root)
         });
         if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {

@@ -2,6 +2,7 @@
 
 use super::state::wants_state;
 use super::{Flow, Host, Stream, Worker};
+use crate::classify::attribute::Attribute;
 use crate::classify::{Claim, Classifier, Headers, Rejection, Request};
 use crate::engine::{Charge, Outcome, StreamId, Ticket, Verdict};
 use crate::policy::{Kind, Limit, Policy};
@@ -11,8 +12,6 @@ use crate::wire::{self, Reply};
 
 /// What a body of unknown length counts for in the waiting room.
 const UNKNOWN_LENGTH: u64 = 1 << 20;
-/// Envoy sets this on an internal redirect, and no client can.
-const REDIRECTS: &[u8] = b"filter_state\0num_internal_redirects";
 
 impl<H: Host> Worker<H> {
     #[inline(always)]
@@ -121,9 +120,9 @@ impl<H: Host> Worker<H> {
     /// The stream that this request continues, if it is an internal redirect.
     #[cold]
     fn redirected(&mut self, request: &Request<'_>) -> Option<Box<Stream>> {
-        self.unanswered
-            .take()
-            .filter(|_| request.header("x-envoy-original-url").is_some() && self.host.attribute(REDIRECTS).is_some())
+        self.unanswered.take().filter(|_| {
+            request.header("x-envoy-original-url").is_some() && self.host.attribute(Attribute::Redirects).is_some()
+        })
     }
 
     fn standing<'a>(&mut self, policy: &Policy, classifier: &'a Classifier, request: &Request<'a>) -> Reply {

@@ -2,7 +2,8 @@
 
 use super::state::wants_state;
 use super::{Host, Stream, Worker};
-use crate::classify::{attribute, header};
+use crate::classify::attribute::{self, Attribute};
+use crate::classify::header;
 use crate::engine::{Charge, StreamId};
 use crate::policy::{Kind, Limit, Policy, Upstream};
 use crate::report::PolicyStat;
@@ -156,8 +157,7 @@ impl<H: Host> Worker<H> {
                 status(header(headers, ":status")).and_then(|status| wire::hold(status, headers, upstream, now.wall));
         });
         // Replies that Envoy or another filter made say nothing of the upstream.
-        let from_upstream =
-            || self.host.attribute(b"response\0code_details").is_some_and(|details| details == b"via_upstream");
+        let from_upstream = || self.host.attribute(Attribute::CodeDetails) == Some("via_upstream".into());
         if (hold.is_some() || charge.is_probe())
             && from_upstream()
             && let Some(reset) = self.engine.upstream_answered(limit, charge, hold, now)
@@ -175,12 +175,8 @@ impl<H: Host> Worker<H> {
         }
     }
 
-    fn number(&self, path: &[u8]) -> Option<Vec<u8>> {
-        attribute::texts(self.host.attribute(path)?).into_iter().next()
-    }
-
     fn property(&self, limit: &Limit) -> Option<Amount> {
-        Amount::parse(&self.number(attribute::dotted_path(limit.cost.property.as_ref()?).as_bytes())?)
+        attribute::property(&*self.host, limit.cost.property.as_ref()?)?.amount()
     }
 
     /// Trailers can be read only now.
@@ -237,9 +233,11 @@ impl<H: Host> Worker<H> {
             measurement.upstream_time = Some(now.steady - stream.ticket.decided.steady);
             measurement.property = self.property(limit).or(measurement.property);
             if limit.cost.per_mib.is_some() {
-                let size = |path| str::from_utf8(&self.number(path)?).ok()?.parse::<u64>().ok();
-                measurement.bytes =
-                    [size(b"request\0size"), size(b"response\0size")].into_iter().flatten().reduce(u64::saturating_add);
+                let size = |which| str::from_utf8(&self.host.attribute(which)?.text()?).ok()?.parse::<u64>().ok();
+                measurement.bytes = [size(Attribute::RequestSize), size(Attribute::ResponseSize)]
+                    .into_iter()
+                    .flatten()
+                    .reduce(u64::saturating_add);
             }
             if let Some(cost) = weighted(limit, charge, &measurement) {
                 self.engine.settle(limit, charge, cost, now);

@@ -85,9 +85,9 @@ fn the_largest_cost_blocks_for_one_window_only() {
 fn a_header_a_trailer_time_and_bytes_add_up_when_the_response_ends() {
     let cost = json!({"header": "x-cost", "property": "response.trailers.cost", "per_second": 2, "per_mib": 10});
     for mut rig in budgets(cost) {
-        let id = rig.submit(&Request::new("PUT", "/").property("request.size", (1_u64 << 19).to_le_bytes()));
+        let id = rig.submit(&Request::new("PUT", "/").property("request.size", 1_i64 << 19));
         rig.advance(Span::SECOND);
-        rig.respond(id, &costing(3).property("response.size", (1_u64 << 20).to_le_bytes()));
+        rig.respond(id, &costing(3).property("response.size", 1_i64 << 20));
         rig.advance(Span::secs(3));
         rig.trailers(id, &Response::default().property("response.trailers.cost", "20").attributes);
         assert_eq!(left(&mut rig), 99);

@@ -1,8 +1,9 @@
 //! What a replay reads from a log: the columns, where each one goes, and which of them the policy needs.
 
 use anyhow::{Result, anyhow};
-use tidegate::classify::attribute;
+use tidegate::classify::attribute::Attribute;
 use tidegate::policy::{Kind, Limit, Policy, Source};
+use tidegate::sim::Property;
 
 use crate::needs;
 
@@ -52,9 +53,9 @@ const SIGNALS: [&str; 8] = [
 pub enum Target {
     Header(String),
     Cookie(String),
-    Attribute(Vec<u8>),
+    Attribute(Property),
     ResponseHeader(String),
-    ResponseAttribute(Vec<u8>),
+    ResponseAttribute(Property),
 }
 
 pub struct Column {
@@ -144,14 +145,14 @@ impl Columns {
 
     fn add_source(&mut self, policy: &Policy, source: &Source) {
         let name = source.to_string();
-        let mut attribute = |path: &[u8]| vec![self.feed(&name, Target::Attribute(path.into()))];
+        let mut attribute = |property| vec![self.feed(&name, Target::Attribute(property))];
         let columns = match source {
             Source::Method | Source::Path | Source::Capture(_) => return,
-            Source::Ip => attribute(attribute::SOURCE_ADDRESS),
-            Source::Jwt(claim) => attribute(&attribute::claim_path(&policy.jwt_metadata_key, claim)),
-            Source::Peer => attribute(attribute::PEER_IDENTITIES[0]),
-            Source::Route => attribute(attribute::ROUTE_NAME),
-            Source::Property(path) => attribute(attribute::dotted_path(path).as_bytes()),
+            Source::Ip => attribute(Attribute::SourceAddress.into()),
+            Source::Jwt(claim) => attribute(Property::claim(&policy.jwt_metadata_key, claim)),
+            Source::Peer => attribute(Attribute::PeerUri.into()),
+            Source::Route => attribute(Attribute::RouteName.into()),
+            Source::Property(path) => attribute(Property::dotted(path)),
             Source::Host => vec![self.header(":authority")],
             Source::Header(header) | Source::IpHeader(header) => vec![self.header(header)],
             Source::Query(_) => vec![QUERY],
@@ -173,11 +174,11 @@ impl Columns {
         }
         if let Some(path) = &cost.property {
             let name = format!("property:{path}");
-            let column = self.feed(&name, Target::ResponseAttribute(attribute::dotted_path(path).into()));
+            let column = self.feed(&name, Target::ResponseAttribute(Property::dotted(path)));
             self.need(&name, &[column]);
         }
         if cost.per_mib.is_some() {
-            for (name, path) in [("bytes_received", "request\0size"), ("bytes_sent", "response\0size")] {
+            for (name, path) in [("bytes_received", Attribute::RequestSize), ("bytes_sent", Attribute::ResponseSize)] {
                 let column = self.feed(name, Target::ResponseAttribute(path.into()));
                 self.need(name, &[column]);
             }
@@ -189,7 +190,7 @@ impl Columns {
             self.need("status", &[STATUS]);
         }
         if is_gate {
-            self.feed("details", Target::ResponseAttribute(b"response\0code_details".into()));
+            self.feed("details", Target::ResponseAttribute(Attribute::CodeDetails.into()));
             let signals = SIGNALS.map(|name| self.response_header(name));
             self.need("response:retry-after", &signals[..4]);
         }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use tidegate::classify::attribute::Value;
 use tidegate::sim::{Request, Response};
 use tidegate::units::{Span, Time};
 
@@ -41,10 +42,7 @@ impl Entry {
             match target {
                 Target::Header(name) => request.headers.add(name, value),
                 Target::Cookie(name) => request.headers.add("cookie", [name.as_bytes(), b"=", value].concat()),
-                Target::Attribute(path) if value[0] == b'[' => {
-                    request.attributes.add(path, offline::attribute_value(value))
-                }
-                Target::Attribute(path) => request.attributes.add(path, value),
+                Target::Attribute(name) => request.attributes.add(name.clone(), offline::attribute_value(value)),
                 Target::ResponseHeader(_) | Target::ResponseAttribute(_) => {}
             }
         }
@@ -55,7 +53,7 @@ impl Entry {
         for (target, value) in self.values(columns) {
             match target {
                 Target::ResponseHeader(name) => response.headers.add(name, value),
-                Target::ResponseAttribute(path) => response.attributes.add(path, value),
+                Target::ResponseAttribute(name) => response.attributes.add(name.clone(), Value::Text(value.into())),
                 _ => {}
             }
         }

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use serde::Serialize;
-use tidegate::classify::{self, Attributes, Classifier, attribute};
+use tidegate::classify::{self, Classifier};
 use tidegate::engine::{Charge, Outcome, Ticket, Verdict};
 use tidegate::policy::{Kind, Limit, Policy, Source};
-use tidegate::sim::{Exchange, Fields, Request, Stage};
+use tidegate::sim::{Exchange, Property, Request, Stage};
 use tidegate::units::{Amount, Fingerprint, Secret, Span, Time};
 use tidegate::wire::Measurement;
 
@@ -202,7 +202,7 @@ fn demand(limit: &Limit, charge: &Charge, time: Time, entry: &Entry, columns: &C
     let Kind::Bucket(numbers) = *limit.numbers(claim.variant) else { return None };
     let measured = || {
         let value = |wanted: Target| Amount::parse(entry.values(columns).find(|(target, _)| **target == wanted)?.1);
-        let attribute = |name: &str| value(Target::ResponseAttribute(attribute::dotted_path(name).into()));
+        let attribute = |name: &str| value(Target::ResponseAttribute(Property::dotted(name)));
         let measurement = Measurement {
             answered: entry.status != 0,
             status: Some(entry.status).filter(|status| *status != 0),
@@ -227,14 +227,6 @@ pub struct Namer {
     classifier: Classifier,
 }
 
-struct Known<'a>(&'a Fields);
-
-impl Attributes for Known<'_> {
-    fn attribute(&self, path: &[u8]) -> Option<Vec<u8>> {
-        self.0.get(path).map(<[u8]>::to_vec)
-    }
-}
-
 impl Namer {
     pub fn new(policy: &Policy, show_secrets: bool) -> Self {
         let is_secret = |source: &Source| match source {
@@ -255,8 +247,8 @@ impl Namer {
     pub fn name(&self, limit: usize, entry: &Entry, columns: &Columns) -> String {
         let mut request = Request::default();
         entry.write_request(columns, &mut request);
-        let (headers, attributes): (Vec<_>, _) = (request.headers.iter().collect(), Known(&request.attributes));
-        let classified = self.classifier.classify(&classify::Request::new(&self.policy, &headers, &attributes));
+        let headers: Vec<_> = request.headers.iter().collect();
+        let classified = self.classifier.classify(&classify::Request::new(&self.policy, &headers, &request.attributes));
         classified.claims.iter().find(|claim| claim.limit == limit).map(|claim| claim.key_text()).unwrap_or_default()
     }
 }

@@ -8,14 +8,15 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
+use super::attribute::{self, Attribute};
 use super::{Attributes, Classified, Classifier, Request};
 use crate::policy::tests::load;
 use crate::sim;
 use crate::units::Secret;
 
 impl Attributes for sim::Request {
-    fn attribute(&self, path: &[u8]) -> Option<Vec<u8>> {
-        self.attributes.get(path).map(<[u8]>::to_vec)
+    fn attribute(&self, which: Attribute<'_>) -> Option<attribute::Value> {
+        self.attributes.attribute(which)
     }
 }
 

@@ -24,7 +24,7 @@ fn sharing<const N: usize>(limit: Value, requests: [Request; N]) -> [usize; N] {
     keys.map(|key| keys.iter().position(|other| *other == key).unwrap())
 }
 
-fn claim(name: &str, value: impl AsRef<[u8]>) -> Request {
+fn claim(name: &str, value: impl Into<attribute::Value>) -> Request {
     get("/").claim("jwt_payload", name, value)
 }
 
@@ -72,54 +72,17 @@ fn each_source_is_decoded_as_a_server_would() {
 
 #[test]
 fn a_claim_is_tried_whole_and_then_as_a_path() {
-    assert_eq!(shown("jwt:org.id", &claim("org\0id", "nested")), "nested");
-    assert_eq!(shown("jwt:org.id", &claim("org\0id", "nested").claim("jwt_payload", "org.id", "whole")), "whole");
+    let nested =
+        get("/").property(r"metadata.filter_metadata.envoy\.filters\.http\.jwt_authn.jwt_payload.org.id", "nested");
+    assert_eq!(shown("jwt:org.id", &nested), "nested");
+    assert_eq!(shown("jwt:org.id", &nested.claim("jwt_payload", "org.id", "whole")), "whole");
     assert_eq!(shown("jwt:sub", &get("/").claim("another_key", "sub", "a")), "(missing)");
 }
 
 #[test]
-fn attributes_without_a_type_are_read_as_text() {
-    for (raw, expected) in [
-        (&42.0_f64.to_le_bytes()[..], "42"),
-        (&0.25_f64.to_le_bytes(), "0.25"),
-        (&0_u64.to_le_bytes(), "0"),
-        (&443_u64.to_le_bytes(), "443"),
-        (&(-7_i64).to_le_bytes(), "-7"),
-        (b"12345678", "12345678"),
-        (&[1], "true"),
-        (&[0], "false"),
-    ] {
-        assert_eq!(shown("jwt:a", &claim("a", raw)), expected);
-    }
-}
-
-#[test]
 fn an_array_claim_is_one_key_in_any_order() {
-    let list = |items: &[&str]| {
-        claim("a", attribute::encode_pairs(&Vec::from_iter(items.iter().map(|item| (item.as_bytes(), &b""[..])))))
-    };
+    let list = |items: &[&str]| claim("a", attribute::Value::List(items.iter().map(|item| (*item).into()).collect()));
     assert_eq!(sharing(keyed("jwt:a"), [list(&["x", "y"]), list(&["y", "x"]), list(&["x"])]), [0, 0, 2]);
-}
-
-#[test]
-fn a_header_map_is_read_back_whole_or_not_at_all() {
-    let pairs: [(&[u8], &[u8]); 2] = [(b":path", b"/\xff"), (b"a", b"")];
-    let raw = attribute::encode_pairs(&pairs);
-    assert_eq!(attribute::pairs(&raw).unwrap().as_slice(), pairs);
-    assert!((0..raw.len()).all(|length| attribute::pairs(&raw[..length]).is_none()));
-    // Eight times this count is zero in 32 bits.
-    assert!(attribute::pairs(&(1_u32 << 29).to_le_bytes()).is_none());
-}
-
-#[test]
-fn every_header_of_a_request_is_seen_however_many_it_has() {
-    let names = Vec::from_iter((0..200).map(|number| format!("x-{number}")));
-    for count in [0, 1, 63, 64, 65, 200] {
-        let pairs = Vec::from_iter(names[..count].iter().map(|name| (name.as_bytes(), &b"v"[..])));
-        let raw = attribute::encode_pairs(&pairs);
-        attribute::with_pairs(&raw, |seen| assert_eq!(seen, pairs));
-        attribute::with_pairs(&raw[..raw.len() - 1], |seen| assert!(seen.is_empty()));
-    }
 }
 
 #[test]

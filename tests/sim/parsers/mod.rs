@@ -61,6 +61,11 @@ fn any_path_has_a_normal_form() {
 }
 
 #[test]
+fn any_bytes_are_an_attribute() {
+    survives(&targets::ATTRIBUTE, 10_000);
+}
+
+#[test]
 fn a_malformed_exchange_is_handled() {
     survives(&targets::REQUEST, 2_000);
 }

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 
 use serde_json::Value;
-use tidegate::classify::attribute;
+use tidegate::classify::attribute::{self, Attribute};
 use tidegate::engine::StreamId;
+use tidegate::filter::{attributes, pairs};
 use tidegate::fleet::{Answer, resp};
 use tidegate::policy::{Kind, NormalPath, Policy};
-use tidegate::sim::{Fields, Memory, Options, Proxy, Request, Response, Stage};
+use tidegate::sim::{Fields, Memory, Options, Properties, Property, Proxy, Request, Response, Stage};
 use tidegate::units::Span;
 
 pub struct Target {
@@ -68,13 +69,15 @@ fn exchange_text(path: &str) -> Vec<u8> {
 }
 
 /// Reads lines up to a blank one, as headers and attributes.
-fn fields<'a>(lines: &mut impl Iterator<Item = &'a [u8]>) -> (Fields, Fields) {
-    let (mut headers, mut attributes) = (Fields::default(), Fields::default());
+fn fields<'a>(lines: &mut impl Iterator<Item = &'a [u8]>) -> (Fields, Properties) {
+    let (mut headers, mut attributes) = (Fields::default(), Properties::default());
     for line in lines.take_while(|line| !line.is_empty()) {
         let mut halves = line.splitn(2, |byte| *byte == b' ');
         let (name, value) = (halves.next().unwrap(), halves.next().unwrap_or_default());
         match name.strip_prefix(b"@") {
-            Some(name) => attributes.add(attribute::dotted_path(&String::from_utf8_lossy(name)), value),
+            Some(name) => {
+                attributes.add(Property::dotted(&String::from_utf8_lossy(name)), attribute::Value::Text(value.into()))
+            }
             None => headers.add(name, value),
         }
     }
@@ -123,6 +126,23 @@ pub const PATH: Target = Target {
             assert_eq!(NormalPath::new(&[b"//x/../.;y/", bytes, b"/?z"].concat(), case_sensitive), path);
         }
         assert_eq!(NormalPath::new(&bytes.to_ascii_uppercase(), false), NormalPath::new(bytes, false));
+    },
+};
+
+/// Any bytes have a value, as an attribute and as the metadata that holds one.
+pub const ATTRIBUTE: Target = Target {
+    seeds: || {
+        let map = pairs::encode(&[(b"b", &8.2_f64.to_le_bytes()), (b"a", &[1])]);
+        let metadata = b"\n\x15\n\x01n\x12\x10\n\x0e\n\x01k\x12\x09\x11ffffff @";
+        vec![pairs::encode(&[(b"ffffff @", b""), (&map, b"")]), map, metadata.into()]
+    },
+    check: |bytes| {
+        assert!(pairs::decode(bytes).is_none_or(|read| pairs::encode(&read) == bytes));
+        for value in [bytes, b"ffffff @"] {
+            let get = |path: &[u8]| Ok(Some(if path == b"metadata" { bytes } else { value }.to_vec()));
+            let read = attributes::read(Attribute::Path(&["metadata", "filter_metadata", "n", "k"]), &get).unwrap();
+            assert!(read.texts().concat().len() <= 4 * value.len() + 5);
+        }
     },
 };
 
