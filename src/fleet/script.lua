@@ -23,11 +23,18 @@ local function read(text)
 end
 
 -- What is not ours counts as missing, or one bad value would fail every call that names it.
-local function load(key)
-  local value = redis.pcall('GET', key)
+-- This gives nil for a key of another type.
+local function try(...)
+  local reply = redis.pcall(...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
   -- Any other error, such as a missing permission, must not make every bucket look full.
-  if type(value) == 'table' and not value.err:find('WRONGTYPE') then call('GET', key) end
-  local row = read(value)
+  if not reply.err:find('WRONGTYPE') then call(...) end
+  return nil
+end
+-- Every value of ours has an odd length. Some kinds have one `length`, but for a reset's lone zero.
+local function load(key, length)
+  local row = read(try('GET', key))
+  if #row % 2 == 0 or #row ~= (length or #row) then return {} end
   for _, n in ipairs(row) do
     if not (n >= 0 and n < 2^53 and n % 1 == 0) then return {} end
   end
@@ -36,14 +43,16 @@ end
 local function millis(life) return math.ceil(min(max(life, 0), LONGEST) / 1000) + 1000 end
 local function save(key, row, life) call('SET', key, pack(row), 'PX', whole(millis(life))) end
 
+local sequence = load(KEYS[1], 1)[1] or 0
+if sequence < now or sequence > now + LONGEST then sequence = now end
 -- Writing first makes a replica or a full server fail before anything is changed.
-local sequence = max(now, load(KEYS[1])[1] or 0)
 save(KEYS[1], {sequence + #KEYS}, 6e7)
 
--- These change nothing. A missing permission must fail every call, or the breaker would never open.
+-- A missing permission must fail every call, or the breaker would never open. These change nothing,
+-- but for deleting a feed of another type.
+if not try('ZREMRANGEBYRANK', KEYS[2], 1, 0) then call('PEXPIRE', KEYS[2], 0) end
+if not try('ZRANGEBYSCORE', KEYS[3], 1, 0) then call('PEXPIRE', KEYS[3], 0) end
 call('ZADD', KEYS[2], 'XX', 0, '')
-call('ZREMRANGEBYRANK', KEYS[2], 1, 0)
-call('ZRANGEBYSCORE', KEYS[3], 1, 0)
 call('PEXPIRE', KEYS[1], call('PTTL', KEYS[1]))
 
 local feed_life = {}
@@ -98,7 +107,7 @@ local function take(ops, first, last, rows)
   local admitted, judged = 1, {}
   for i = first, last do
     local op = ops[i]
-    local state, level = advanced(op, load(KEYS[i + 3]))
+    local state, level = advanced(op, load(KEYS[i + 3], 3))
     local ready, room = now, max(op[2] - max(op[9], 1), 0)
     if level > room then
       local excess = state[1] - room
@@ -121,7 +130,7 @@ end
 
 -- {..., change, round or -1, spent and at of a waiter's charge or -1}
 local function adjust(key, op)
-  local state, level = advanced(op, load(key))
+  local state, level = advanced(op, load(key, 3))
   local overtaken = op[10] >= 0 and level > max(op[2], (select(2, advanced(op, {op[10], op[11]}))))
   if op[8] > 0 then
     state[1] = state[1] + min(op[8], max(2 * op[2] - level, 0))
@@ -181,7 +190,7 @@ for i = 1, #ARGV - 1 do
     -- A reset. Every kind of state reads a lone zero as untouched.
     save(key, {0}, 6e7)
     publish(KEYS[3], key, 6e7)
-  elseif now + op[2] > (load(key)[1] or 0) then
+  elseif now + op[2] > (load(key, 1)[1] or 0) then
     save(key, {now + op[2]}, op[2])
     publish(KEYS[3], key, op[2])
   end
@@ -189,22 +198,32 @@ for i = 1, #ARGV - 1 do
 end
 
 for feed, life in pairs(feed_life) do
+  -- Scores that were never given out would outrank ours, and crowd them out of a full feed.
+  local strays = #call('ZRANGEBYSCORE', feed, '(' .. whole(sequence), '+inf')
+  if strays > 0 then call('ZREMRANGEBYRANK', feed, -strays, -1) end
   call('ZREMRANGEBYRANK', feed, 0, -FEED_LENGTH - 1)
   if call('PTTL', feed) < life then call('PEXPIRE', feed, whole(life)) end
+end
+
+-- A key of ours is the namespace's prefix, then its table and its fingerprint: 32 hex digits.
+local prefix = KEYS[1]:sub(1, -#'sequence' - 1)
+local function is_ours(key)
+  return #key == #prefix + 32 and key:sub(1, #prefix) == prefix and not key:find('[^0-9a-f]', -32)
 end
 
 local header = {now, 0, 0, 0}
 for n, cursor in ipairs(read(ARGV[1])) do
   -- A cursor from the future was another server's.
   if cursor > sequence then cursor = 0 end
-  local changed = call('ZRANGEBYSCORE', KEYS[n + 1], '(' .. whole(cursor), '+inf', 'WITHSCORES', 'LIMIT', 0, POLL_LENGTH)
+  local changed = call('ZRANGEBYSCORE', KEYS[n + 1], whole(cursor + 1), whole(sequence), 'WITHSCORES', 'LIMIT', 0, POLL_LENGTH)
   for i = 1, #changed, 2 do
-    local key, row = changed[i], {}
-    -- A key ends in its table and its fingerprint: 32 hex digits.
-    for at = -32, -8, 8 do row[#row + 1] = tonumber(key:sub(at, at + 7), 16) or 0 end
-    for _, number in ipairs(load(key)) do row[#row + 1] = number end
-    if #row > 4 then rows[#rows + 1] = row end
-    cursor = tonumber(changed[i + 1])
+    local key, score, row = changed[i], tonumber(changed[i + 1]), {}
+    cursor = math.floor(score)
+    if cursor == score and is_ours(key) then
+      for at = -32, -8, 8 do row[#row + 1] = tonumber(key:sub(at, at + 7), 16) end
+      for _, number in ipairs(load(key)) do row[#row + 1] = number end
+      if #row > 4 then rows[#rows + 1] = row end
+    end
   end
   header[n + 1] = cursor
   if #changed == 2 * POLL_LENGTH then header[4] = 1 end
