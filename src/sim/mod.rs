@@ -21,6 +21,7 @@ mod memory;
 mod message;
 mod properties;
 mod random;
+mod redis;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
@@ -34,6 +35,7 @@ pub use memory::Memory;
 pub use message::{Fields, Request, Response};
 pub use properties::{Properties, Property};
 pub use random::Random;
+pub use redis::Redis;
 
 use crate::classify::attribute::Attribute;
 use crate::engine::StreamId;

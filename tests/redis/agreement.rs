@@ -11,21 +11,21 @@ use tidegate::units::{Amount, Fingerprint, Now, Span, Time};
 use crate::server::{GRACE, Server};
 
 const START: Time = Time(1_893_456_000_000_000);
-const YEAR: u64 = 365 * Span::DAY.0;
+pub const YEAR: u64 = 365 * Span::DAY.0;
 /// The script names no later time, since a double could not hold it.
 const LATEST: Time = Time((1 << 53) - 1);
 /// No key lives longer.
 const LONGEST_LIFE: Span = Span(400_000_000_000_000);
 
 /// From 1 to `most`: small and huge numbers equally often, and now and then `most` itself.
-fn number(random: &Random, most: u64) -> u64 {
+pub fn number(random: &Random, most: u64) -> u64 {
     let bits = 64 - most.leading_zeros() as usize;
     let top = 1 << random.below(bits + 2);
     (top + random.draw() % top).min(most)
 }
 
 /// From nothing to `most`, mostly of its order.
-fn part(random: &Random, most: u64) -> u64 {
+pub fn part(random: &Random, most: u64) -> u64 {
     match random.below(8) {
         0 => 0,
         1 => most,
@@ -34,7 +34,7 @@ fn part(random: &Random, most: u64) -> u64 {
     }
 }
 
-fn any_bucket(random: &Random, pace: Pace) -> Bucket {
+pub fn any_bucket(random: &Random, pace: Pace) -> Bucket {
     let amount = || {
         Amount(if random.below(3) == 0 { Amount::ONE.0 * number(random, 100) } else { number(random, Amount::MAX.0) })
     };

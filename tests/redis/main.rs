@@ -1,5 +1,8 @@
-//! The fleet's script on a real Redis, under a simulated clock. `make test-redis` runs these.
+//! The fleet's script on real Redis and Valkey, under a simulated clock. `make test-redis` runs these.
 
 mod agreement;
+mod calls;
+mod foreign;
 mod golden;
+mod mirror;
 mod server;

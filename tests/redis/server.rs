@@ -12,6 +12,8 @@ use tidegate::units::{Span, Time};
 /// Added to each key's life, since keys expire by the real clock.
 pub const GRACE: Span = Span::secs(3_600);
 
+pub const PROGRAMS: [&str; 2] = ["redis-server", "valkey-server"];
+
 pub struct Server {
     process: Child,
     socket: PathBuf,
@@ -20,13 +22,17 @@ pub struct Server {
 
 impl Server {
     pub fn start(name: &str) -> Self {
-        let socket = std::env::temp_dir().join(format!("tidegate-{name}-{}.sock", std::process::id()));
-        let process = Command::new("redis-server")
+        Self::start_program("redis-server", name)
+    }
+
+    pub fn start_program(program: &str, name: &str) -> Self {
+        let socket = std::env::temp_dir().join(format!("tidegate-{program}-{name}-{}.sock", std::process::id()));
+        let process = Command::new(program)
             .args(["--port", "0", "--save", "", "--unixsocket"])
             .arg(&socket)
             .stdout(Stdio::null())
             .spawn()
-            .expect("this test needs `redis-server` on PATH");
+            .unwrap_or_else(|error| panic!("this test needs `{program}` on PATH: {error}"));
         let mut script = SCRIPT.to_owned();
         let later = format!("/ 1000) + {} end", 1_000 + GRACE.0 / 1_000);
         for (real, simulated) in [("call('TIME')", "{0, call('GET', 'clock')}"), ("/ 1000) + 1000 end", &later)] {
@@ -35,13 +41,14 @@ impl Server {
         }
         let (server, started) = (Self { process, socket, script }, Instant::now());
         while UnixStream::connect(&server.socket).is_err() {
-            assert!(started.elapsed() < Duration::from_secs(30), "redis-server did not start");
+            assert!(started.elapsed() < Duration::from_secs(30), "{program} did not start");
             std::thread::sleep(Duration::from_millis(10));
         }
         server
     }
 
-    fn send(&self, commands: &[u8]) -> Vec<u8> {
+    /// The replies to `commands`, the last of which must be `QUIT`.
+    pub fn send(&self, commands: &[u8]) -> Vec<u8> {
         let (mut stream, mut reply) = (UnixStream::connect(&self.socket).unwrap(), Vec::new());
         stream.write_all(commands).unwrap();
         stream.read_to_end(&mut reply).unwrap();
