@@ -6,6 +6,7 @@ mod buckets;
 mod clocks;
 mod concurrency;
 mod cost;
+mod fleet;
 mod gates;
 mod keys;
 mod mixed;

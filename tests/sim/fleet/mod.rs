@@ -1,0 +1,7 @@
+//! Fleet mode: three proxies and a store in memory, on one simulated clock.
+
+mod buckets;
+mod leases;
+mod outages;
+mod rig;
+mod sharing;
