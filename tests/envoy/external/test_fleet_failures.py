@@ -117,6 +117,21 @@ def test_usage_and_gates_of_an_outage_are_shared_after_it(fleet, store):
     assert fleet[1].request("/local/usage", key).remaining == 8
 
 
+def test_keys_of_the_wrong_type_where_the_feeds_belong_count_as_missing(fleet, store):
+    before = [envoy.count("fleet_failures", namespace="deny") for envoy in fleet]
+    with store.client.pipeline() as transaction:
+        for name in ["sequence", "usage-feed", "gate-feed"]:
+            transaction.delete(f"tidegate:1:deny:{name}").rpush(f"tidegate:1:deny:{name}", "foreign")
+        transaction.execute()
+    key = new_key()
+    assert fleet[0].repeat(12, "/deny/usage", key) == [200] * 12
+    fleet[0].request("/deny/gate", key | {"x-reply-status": 429, "x-reply-header-retry-after": 600})
+    wait_until(lambda: fleet[1].request("/deny/gate", key).status == 429, "the gate to close")
+    wait_until(lambda: store.client.type("tidegate:1:deny:usage-feed") == b"zset", "the feed of usage")
+    assert_twelve_pass(fleet)
+    assert [envoy.count("fleet_failures", namespace="deny") for envoy in fleet] == before
+
+
 def test_a_replica(fleet, store):
     with socket.create_server(("127.0.0.1", 0)) as silent_primary:
         store.client.replicaof(*silent_primary.getsockname())
