@@ -219,6 +219,7 @@ impl Secret {
 }
 
 /// A fingerprint in the making. It comes out the same on every platform.
+#[derive(Clone)]
 pub struct Digest(SipHasher13);
 
 impl Digest {
@@ -245,6 +246,13 @@ pub fn decimal(number: f64) -> String {
 /// A heap sort, since each use of the standard one adds several kilobytes to the module.
 pub fn sort<T: Ord>(items: &mut Vec<T>) {
     *items = std::collections::BinaryHeap::from(std::mem::take(items)).into_sorted_vec();
+}
+
+/// Each text with its position, sorted by both. All that is sorted by a text can share this one sort.
+pub fn ranked<'a>(texts: impl Iterator<Item = &'a [u8]>) -> Vec<(&'a [u8], usize)> {
+    let mut ranked = texts.zip(0..).collect();
+    sort(&mut ranked);
+    ranked
 }
 
 /// Whether two texts are equal. The module's `memcmp` goes byte by byte.

@@ -4,23 +4,26 @@
 //! The index may offer too many candidates, never too few; the matcher has the last word.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 
-use super::matcher::spellings;
 use super::request::Request;
+use super::values::place_in;
 use crate::policy::{Alternative, Condition, NormalPath, Segment, Source, Template};
-use crate::units::{Secret, same, sort};
+use crate::units::{Secret, ranked, same, sort};
 
-/// The number of a rule or override, and of one of its alternatives.
-pub(super) type Candidate = (u32, u32);
-pub(super) type Candidates = Vec<Candidate>;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Candidate {
+    /// The number of a rule or override, and of one of its alternatives.
+    pub owner: usize,
+    pub alternative: usize,
+    /// The first of its templates that the path fits, if it was filed by its paths.
+    pub fitting: Option<usize>,
+}
 
 /// Up to this many alternatives, trying each is cheaper than looking them up.
 const FEW: usize = 3;
 
-#[derive(Default)]
 pub(super) struct Index {
     unfiled: Vec<Candidate>,
     paths: Option<Node>,
@@ -32,13 +35,15 @@ struct Shelf {
     source: Source,
     /// The prefix lengths in use, when the source is an address.
     prefixes: Vec<u8>,
-    by_value: BTreeMap<Vec<u8>, Vec<Candidate>>,
+    /// Sorted, and each with the candidates at the same place in `filed`.
+    values: Vec<Vec<u8>>,
+    filed: Vec<Vec<Candidate>>,
 }
 
 /// A trie of path templates, one segment per level.
 #[derive(Default)]
 struct Node {
-    /// Sorted by the mark of their text.
+    /// Sorted by the mark of their text, then by their text.
     literals: Vec<(u64, Vec<u8>, Node)>,
     any: Option<Box<Node>>,
     ending_here: Vec<Candidate>,
@@ -91,12 +96,23 @@ fn network_value(network: IpNet) -> [u8; 17] {
     value
 }
 
+/// The items that share a name, in the order of the names.
+fn grouped<T: Copy>(items: &[(Vec<u8>, T)]) -> Vec<(&[u8], Vec<T>)> {
+    let mut groups = Vec::new();
+    for group in ranked(items.iter().map(|item| item.0.as_slice())).chunk_by(|a, b| a.0 == b.0) {
+        let members = group.iter().filter_map(|it| Some(items.get(it.1)?.1)).collect();
+        groups.push((group.first().map(|it| it.0).unwrap_or_default(), members));
+    }
+    groups
+}
+
 impl Index {
     /// Indexes the `match` of each rule, or of each override.
     pub fn new(matches: &[&[Alternative]]) -> Self {
         let mut alternatives: Vec<(Candidate, &Alternative)> = Vec::new();
-        for (owner, when) in (0..).zip(matches) {
-            alternatives.extend((0..).zip(*when).map(|(number, alternative)| ((owner, number), alternative)));
+        for (owner, when) in matches.iter().enumerate() {
+            let candidate = |alternative| Candidate { owner, alternative, fitting: None };
+            alternatives.extend((0..).map(candidate).zip(*when));
         }
         let mut identities: Vec<u64> =
             alternatives.iter().flat_map(|it| Handle::all(it.1)).map(Handle::identity).collect();
@@ -105,145 +121,147 @@ impl Index {
             let own = handle.identity();
             identities.partition_point(|other| *other <= own) - identities.partition_point(|other| *other < own)
         };
-        let mut index = Self::default();
+        let (mut unfiled, mut paths, mut shelved) = (Vec::new(), Vec::new(), Vec::new());
         for &(candidate, alternative) in &alternatives {
             // A path is nearly always needed anyway, so it wins unless many others have the same.
             let crowd =
                 |handle: &Handle<'_>| sharers(handle).saturating_sub(if let Handle::Paths(_) = handle { 8 } else { 0 });
             match Handle::all(alternative).min_by_key(crowd).filter(|_| alternatives.len() > FEW) {
-                None => index.unfiled.push(candidate),
-                Some(Handle::Values(condition)) => index.shelve(condition, candidate),
+                None => unfiled.push(candidate),
+                Some(Handle::Values(it)) => shelved.push((it.source.to_string().into_bytes(), (it, candidate))),
                 Some(Handle::Paths(templates)) => {
-                    templates
-                        .iter()
-                        .for_each(|template| index.paths.get_or_insert_default().insert(&template.0, candidate));
+                    for (number, template) in templates.iter().enumerate() {
+                        paths.push((template.0.as_slice(), Candidate { fitting: Some(number), ..candidate }));
+                    }
                 }
             }
         }
-        index
+        let shelves = grouped(&shelved).iter().filter_map(|(_, conditions)| Shelf::new(conditions)).collect();
+        Self { unfiled, paths: (!paths.is_empty()).then(|| Node::new(&paths)), shelves }
     }
 
-    fn shelve(&mut self, condition: &Condition, candidate: Candidate) {
-        if !self.shelves.iter().any(|shelf| shelf.source == condition.source) {
-            self.shelves.push(Shelf {
-                source: condition.source.clone(),
-                prefixes: Vec::new(),
-                by_value: BTreeMap::new(),
-            });
-        }
-        for shelf in self.shelves.iter_mut().filter(|shelf| shelf.source == condition.source) {
-            shelf_values(condition).for_each(|value| shelf.by_value.entry(value).or_default().push(candidate));
-            for bits in condition.networks.iter().map(IpNet::prefix_len) {
-                if !shelf.prefixes.contains(&bits) {
-                    shelf.prefixes.push(bits);
-                }
-            }
-        }
-    }
-
-    /// The candidates, in the policy's order.
-    #[inline(always)]
-    pub fn candidates<'a>(&'a self, request: &Request<'a>) -> Cow<'a, [Candidate]> {
-        if self.paths.is_none() && self.shelves.is_empty() {
-            Cow::Borrowed(&self.unfiled)
-        } else {
-            Cow::Owned(self.look_up(request))
-        }
-    }
-
-    #[inline(never)]
-    fn look_up<'a>(&'a self, request: &Request<'a>) -> Candidates {
-        let mut found = Candidates::with_capacity(8);
-        add(&mut found, &self.unfiled);
+    /// The candidates, in the policy's order, and each once.
+    pub fn candidates(&self, request: &Request<'_>) -> Cow<'_, [Candidate]> {
+        let mut found = Cow::Borrowed(self.unfiled.as_slice());
         if let Some(root) = &self.paths {
             root.collect(request.path(), 0, &mut found);
         }
         for shelf in &self.shelves {
             shelf.collect(request, &mut found);
         }
-        if !found.is_sorted_by(|a, b| a < b) {
-            sort(&mut found);
-            found.dedup();
+        if let Cow::Owned(found) = &mut found {
+            order(found);
         }
         found
     }
 }
 
-#[inline(always)]
-fn add(found: &mut Candidates, more: &[Candidate]) {
-    more.iter().for_each(|candidate| found.push(*candidate));
+/// Most requests find one list of candidates, which is then not copied.
+fn add<'a>(found: &mut Cow<'a, [Candidate]>, more: &'a [Candidate]) {
+    match (&**found, more) {
+        (_, []) => {}
+        ([], _) => *found = Cow::Borrowed(more),
+        _ => more.iter().for_each(|candidate| found.to_mut().push(*candidate)),
+    }
+}
+
+#[inline(never)]
+fn order(candidates: &mut Vec<Candidate>) {
+    if !candidates.is_sorted() {
+        sort(candidates);
+    }
+    candidates.dedup_by_key(|it| (it.owner, it.alternative));
 }
 
 impl Shelf {
-    #[inline(never)]
-    fn collect<'a>(&'a self, request: &Request<'a>, found: &mut Candidates) {
-        let mut look_up = |value: &[u8]| found.extend_from_slice(self.by_value.get(value).map_or(&[], Vec::as_slice));
-        if !self.source.is_address() {
-            // A repeat would add the same candidates again.
-            let mut values = request.values(&self.source, None);
-            sort(&mut values);
-            values.dedup();
-            for value in values {
-                spellings(&self.source, &value).for_each(&mut look_up);
+    /// The conditions all have one source.
+    fn new(conditions: &[(&Condition, Candidate)]) -> Option<Self> {
+        let source = conditions.first()?.0.source.clone();
+        let mut shelf = Self { source, prefixes: Vec::new(), values: Vec::new(), filed: Vec::new() };
+        let mut listed = Vec::new();
+        for (condition, candidate) in conditions {
+            listed.extend(shelf_values(condition).map(|value| (value, *candidate)));
+            for bits in condition.networks.iter().map(IpNet::prefix_len) {
+                if !shelf.prefixes.contains(&bits) {
+                    shelf.prefixes.push(bits);
+                }
             }
+        }
+        for (value, mut candidates) in grouped(&listed) {
+            order(&mut candidates);
+            shelf.values.push(value.to_vec());
+            shelf.filed.push(candidates);
+        }
+        Some(shelf)
+    }
+
+    #[inline(never)]
+    fn collect<'a>(&'a self, request: &Request<'_>, found: &mut Cow<'a, [Candidate]>) {
+        let mut offer = |place: usize| {
+            add(found, self.filed.get(place).map_or(&[], Vec::as_slice));
+            false
+        };
+        if !self.source.is_address() {
+            request.values(&self.source, None).any_in(&self.source, &self.values, &mut offer);
         } else if let Some(address) = request.address(&self.source) {
             let networks = self.prefixes.iter().filter_map(|bits| IpNet::new(address, *bits).ok());
-            networks.for_each(|network| look_up(&network_value(network)));
+            networks.filter_map(|network| place_in(&self.values, &network_value(network))).any(offer);
         }
     }
 }
 
 impl Node {
-    #[inline(always)]
-    fn child(&self, text: &[u8]) -> Option<&Self> {
-        let mark = mark(text);
-        let alike = self.literals.get(self.literals.partition_point(|literal| literal.0 < mark)..)?;
-        alike
-            .iter()
-            .take_while(|literal| literal.0 == mark)
-            .find(|literal| same(&literal.1, text))
-            .map(|literal| &literal.2)
-    }
-
-    fn insert(&mut self, segments: &[Segment], candidate: Candidate) {
-        match segments.split_first() {
-            None => self.ending_here.push(candidate),
-            Some((Segment::Rest(_), _)) => self.open_ended.push(candidate),
-            Some((Segment::One(_), rest)) => self.any.get_or_insert_default().insert(rest, candidate),
-            Some((Segment::Literal(text), rest)) => {
-                if self.child(text).is_none() {
-                    let at = self.literals.partition_point(|literal| literal.0 < mark(text));
-                    self.literals.insert(at, (mark(text), text.clone(), Self::default()));
-                }
-                if let Some((.., child)) = self.literals.iter_mut().find(|literal| literal.1 == *text) {
-                    child.insert(rest, candidate);
+    /// From what is left of each template at this level.
+    fn new(templates: &[(&[Segment], Candidate)]) -> Self {
+        let (mut node, mut any, mut literals) = (Self::default(), Vec::new(), Vec::new());
+        for &(segments, candidate) in templates {
+            match segments.split_first() {
+                None => node.ending_here.push(candidate),
+                Some((Segment::Rest(_), _)) => node.open_ended.push(candidate),
+                Some((Segment::One(_), rest)) => any.push((rest, candidate)),
+                Some((Segment::Literal(text), rest)) => {
+                    literals.push(([mark(text).to_be_bytes().as_slice(), text].concat(), (rest, candidate)));
                 }
             }
         }
+        order(&mut node.ending_here);
+        order(&mut node.open_ended);
+        node.any = (!any.is_empty()).then(|| Box::new(Self::new(&any)));
+        for (marked, below) in grouped(&literals) {
+            let text = marked.get(size_of::<u64>()..).unwrap_or_default();
+            node.literals.push((mark(text), text.to_vec(), Self::new(&below)));
+        }
+        node
     }
 
-    /// Goes no deeper than the longest template.
-    fn collect(&self, path: &NormalPath, mut depth: usize, found: &mut Candidates) {
-        let mut node = self;
+    fn child(&self, text: &[u8]) -> Option<&Self> {
+        let (mark, mut rest) = (mark(text), self.literals.as_slice());
         loop {
-            add(found, &node.open_ended);
-            let Some(segment) = path.segment(depth) else { return add(found, &node.ending_here) };
-            depth += 1;
-            node = match (node.child(segment), &node.any) {
-                (Some(literal), Some(any)) => {
-                    literal.collect(path, depth, found);
-                    any
-                }
-                (Some(literal), None) => literal,
-                (None, Some(any)) => any,
-                (None, None) => return,
+            let (before, [(own_mark, own, child), after @ ..]) = rest.split_at_checked(rest.len() / 2)? else {
+                return None;
             };
+            if *own_mark == mark && same(own, text) {
+                return Some(child);
+            }
+            rest = if (mark, text) < (*own_mark, own) { before } else { after };
+        }
+    }
+
+    /// Visits no node twice, and goes no deeper than the longest template.
+    #[inline(never)]
+    fn collect<'a>(&'a self, path: &NormalPath, depth: usize, found: &mut Cow<'a, [Candidate]>) {
+        add(found, &self.open_ended);
+        let Some(segment) = path.segment(depth) else { return add(found, &self.ending_here) };
+        if let Some(literal) = self.child(segment) {
+            literal.collect(path, depth + 1, found);
+        }
+        if let Some(any) = &self.any {
+            any.collect(path, depth + 1, found);
         }
     }
 }
 
 /// A number that tells most segments apart: from the length, and the first and last eight bytes.
-#[inline(always)]
 fn mark(text: &[u8]) -> u64 {
     match (text.first_chunk(), text.last_chunk()) {
         (Some(first), Some(last)) => {

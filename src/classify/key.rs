@@ -1,22 +1,23 @@
 //! A limit's key for one request.
 
-use std::borrow::Cow;
 use std::net::IpAddr;
 
 use ipnet::Ipv6Net;
 
-use super::request::{Request, Values};
-use crate::policy::{Limit, Source, Template, lower_case};
+use super::request::Request;
+use super::values::Values;
+use crate::policy::{Limit, Source, Template};
 use crate::units::{Digest, Fingerprint, Secret};
 
-/// The most characters of one value that logs, alerts and pages show.
+/// The most characters of one value, and the most values, that logs, alerts and pages show.
 const SHOWN: usize = 100;
+const SHOWN_VALUES: usize = 16;
 /// Takes the place of a source's number when a part has no value.
 const MISSING: u8 = u8::MAX;
 
 pub(super) struct Key<'a> {
     pub fingerprint: Fingerprint,
-    /// The key as one line of text, if that was asked for.
+    /// The key as one line of text, if the limit has `show_key`.
     pub shown: Option<Box<str>>,
     /// A source of the first part that had no value.
     pub missing: Option<&'a Source>,
@@ -25,119 +26,117 @@ pub(super) struct Key<'a> {
 /// The source was repeated with different values, and the backend might read either.
 pub(super) struct Ambiguous<'a>(pub &'a Source);
 
-struct Builder {
-    digest: Digest,
-    shown: Option<Vec<String>>,
-}
-
-/// The fingerprint of a key whose every part is its first source's plain value, as most are.
-#[inline(always)]
-pub(super) fn plain<'a>(
-    limit: &'a Limit,
-    request: &Request<'a>,
-    template: Option<&Template>,
-    secret: &Secret,
-) -> Option<Fingerprint> {
-    if limit.fold_case || limit.show_key {
-        return None;
-    }
-    let mut digest = secret.digest();
-    for part in &limit.key {
-        let source = part.first()?;
-        if source.is_address() {
-            let IpAddr::V4(address) = request.address(source)? else { return None };
-            digest.part(0, &address.octets());
-        } else {
-            digest.part(0, request.plain_value(source, template)?);
-        }
-    }
-    Some(digest.finish())
+/// What one part of a key comes to.
+enum Part<'r> {
+    Missing,
+    Address(IpAddr),
+    /// The first of these.
+    Text(Values<'r>),
+    /// An array claim is one key, whatever its order.
+    Array(Values<'r>),
 }
 
 pub(super) fn build<'a>(
     limit: &'a Limit,
-    request: &Request<'a>,
+    request: &Request<'_>,
     template: Option<&Template>,
     secret: &Secret,
-    show: bool,
 ) -> Result<Key<'a>, Ambiguous<'a>> {
-    let mut key = Builder { digest: secret.digest(), shown: show.then(Vec::new) };
-    let mut missing = None;
-    'parts: for part in &limit.key {
-        for (tag, source) in (0..MISSING).zip(part) {
-            if !source.is_address() {
-                let values = key_values(limit, source, request.values(source, template))?;
-                if !values.is_empty() {
-                    key.add_values(tag, &values);
-                    continue 'parts;
+    let (mut digest, mut shown, mut missing) = (secret.digest(), limit.show_key.then(Vec::new), None);
+    for sources in &limit.key {
+        let (tag, part) = Part::find(limit, sources, request, template)?;
+        if tag == MISSING {
+            missing = missing.or(sources.first());
+        }
+        part.hash(tag, request, &mut digest);
+        if let Some(shown) = &mut shown {
+            part.show(limit, shown);
+        }
+    }
+    Ok(Key { fingerprint: digest.finish(), shown: shown.map(joined), missing })
+}
+
+impl<'r> Part<'r> {
+    /// From the first source that is present, with that source's number.
+    fn find<'a>(
+        limit: &Limit,
+        sources: &'a [Source],
+        request: &'r Request<'_>,
+        template: Option<&Template>,
+    ) -> Result<(u8, Self), Ambiguous<'a>> {
+        for (tag, source) in (0..MISSING).zip(sources) {
+            if source.is_address() {
+                match request.address(source) {
+                    Some(IpAddr::V6(address)) => {
+                        let network = Ipv6Net::new(address, limit.ipv6_prefix).map_or(address, |it| it.network());
+                        return Ok((tag, Self::Address(network.into())));
+                    }
+                    Some(address) => return Ok((tag, Self::Address(address))),
+                    None => continue,
                 }
-            } else if let Some(address) = request.address(source) {
-                key.add_address(tag, address, limit.ipv6_prefix);
-                continue 'parts;
+            }
+            let values =
+                if limit.fold_case { request.folded(source, template) } else { request.values(source, template) };
+            let part = match source {
+                _ if values.bytes() == 0 => continue,
+                Source::Header(_) | Source::Query(_) if values.differ() => return Err(Ambiguous(source)),
+                Source::Jwt(_) | Source::Property(_) | Source::Peer | Source::Route => Self::Array(values),
+                // Browsers do send two cookies of one name, the more specific first.
+                _ => Self::Text(values),
+            };
+            return Ok((tag, part));
+        }
+        Ok((MISSING, Self::Missing))
+    }
+
+    fn hash(&self, tag: u8, request: &Request<'_>, digest: &mut Digest) {
+        match self {
+            Self::Missing => add(digest, tag, b""),
+            Self::Address(IpAddr::V4(address)) => add(digest, tag, &address.octets()),
+            Self::Address(IpAddr::V6(address)) => add(digest, tag, &address.octets()),
+            Self::Text(values) => {
+                let text = values.first().unwrap_or_default();
+                request.hash(digest, tag, text, text.len(), &|digest| add(digest, tag, text));
+            }
+            Self::Array(values) => {
+                request.hash(digest, tag, values.first().unwrap_or_default(), values.bytes(), &|digest| {
+                    for (index, value) in values.sorted().enumerate() {
+                        // Later elements are marked, so that they cannot pass for the next part.
+                        add(digest, if index == 0 { tag } else { tag | 0x80 }, value);
+                    }
+                })
             }
         }
-        key.add(MISSING, b"", || "(missing)".into());
-        missing = missing.or(part.first());
     }
-    let shown = key.shown.map(|parts| if parts.is_empty() { "(all)".into() } else { parts.join(" / ").into() });
-    Ok(Key { fingerprint: key.digest.finish(), shown, missing })
+
+    #[inline(never)]
+    fn show(&self, limit: &Limit, shown: &mut Vec<String>) {
+        match self {
+            Self::Missing => shown.push("(missing)".into()),
+            Self::Address(IpAddr::V4(address)) => shown.push(address.to_string()),
+            Self::Address(IpAddr::V6(network)) => shown.push(format!("{network}/{}", limit.ipv6_prefix)),
+            Self::Text(values) => shown.extend(values.first().map(one_line)),
+            Self::Array(values) => {
+                shown.extend(values.sorted().take(SHOWN_VALUES.saturating_sub(shown.len())).map(one_line))
+            }
+        }
+        shown.truncate(SHOWN_VALUES);
+    }
 }
 
-fn key_values<'a, 'v>(limit: &Limit, source: &'a Source, mut values: Values<'v>) -> Result<Values<'v>, Ambiguous<'a>> {
-    if limit.fold_case {
-        for value in &mut values {
-            let mut folded = value.trim_ascii().to_vec();
-            lower_case(&mut folded);
-            *value = Cow::Owned(folded);
-        }
-        values.retain(|value| !value.is_empty());
-    }
-    if values.len() > 1 {
-        match source {
-            Source::Header(_) | Source::Query(_) if values.iter().any(|value| Some(value) != values.first()) => {
-                return Err(Ambiguous(source));
-            }
-            // Browsers do send two cookies of one name, the more specific first.
-            Source::Header(_) | Source::Query(_) | Source::Cookie(_) => values.truncate(1),
-            // An array claim is one key, whatever its order.
-            _ => {
-                let mut elements: Vec<Vec<u8>> = values.into_iter().map(Cow::into_owned).collect();
-                crate::units::sort(&mut elements);
-                return Ok(elements.into_iter().map(Cow::Owned).collect());
-            }
-        }
-    }
-    Ok(values)
+fn add(digest: &mut Digest, tag: u8, bytes: &[u8]) {
+    digest.part(tag, bytes);
 }
 
-impl Builder {
-    fn add(&mut self, tag: u8, bytes: &[u8], text: impl FnOnce() -> String) {
-        self.digest.part(tag, bytes);
-        if let Some(shown) = self.shown.as_mut().filter(|shown| shown.len() < 16) {
-            shown.push(text());
-        }
-    }
-
-    fn add_values(&mut self, tag: u8, values: &Values<'_>) {
-        for (index, value) in values.iter().enumerate() {
-            // Later elements are marked, so that they cannot pass for the next part.
-            self.add(if index == 0 { tag } else { tag | 0x80 }, value, || one_line(value));
-        }
-    }
-
-    fn add_address(&mut self, tag: u8, address: IpAddr, prefix: u8) {
-        match address {
-            IpAddr::V4(address) => self.add(tag, &address.octets(), || address.to_string()),
-            IpAddr::V6(address) => {
-                let network = Ipv6Net::new(address, prefix).unwrap_or(address.into()).trunc();
-                self.add(tag, &network.addr().octets(), || network.to_string());
-            }
-        }
-    }
+#[inline(never)]
+fn joined(values: Vec<String>) -> Box<str> {
+    if values.is_empty() { "(all)".into() } else { values.join(" / ").into() }
 }
 
 /// A client's bytes as a short line, with nothing in it that could start another.
 pub fn one_line(bytes: &[u8]) -> String {
     let breaks = |c: char| c.is_control() || matches!(c, '\u{2028}' | '\u{2029}');
-    String::from_utf8_lossy(bytes).chars().take(SHOWN).map(|c| if breaks(c) { '\u{fffd}' } else { c }).collect()
+    // No character has more than four bytes.
+    let start = String::from_utf8_lossy(bytes.get(..4 * SHOWN).unwrap_or(bytes));
+    start.chars().take(SHOWN).map(|c| if breaks(c) { '\u{fffd}' } else { c }).collect()
 }

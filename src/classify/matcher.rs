@@ -4,57 +4,62 @@ use std::net::IpAddr;
 
 use super::request::Request;
 use crate::policy::{Alternative, Condition, Source, Template};
-use crate::units::same;
 
 /// A match, with the template that gives its captures.
 pub(super) struct Matched<'a>(pub Option<&'a Template>);
 
+/// `fitting` is the first of the alternative's templates that the path fits, if that is known.
 /// `outer` gives the captures when the alternative has no path of its own.
-#[inline(never)]
 pub(super) fn matches<'a>(
     alternative: &'a Alternative,
-    request: &Request<'a>,
+    fitting: Option<usize>,
+    request: &Request<'_>,
     outer: Option<&'a Template>,
 ) -> Option<Matched<'a>> {
-    let holds = |template| alternative.conditions.iter().all(|condition| holds(condition, request, template));
-    match &alternative.paths {
-        Some(paths) => {
-            let template = paths.iter().find(|template| template.matches(request.path()) && holds(Some(*template)))?;
-            Some(Matched(Some(template)))
+    let Some(templates) = &alternative.paths else {
+        return alternative.conditions.iter().all(|it| holds(it, request, outer)).then_some(Matched(outer));
+    };
+    let first = fitting.or_else(|| templates.iter().position(|template| template.matches(request.path())))?;
+    for (index, condition) in alternative.conditions.iter().enumerate() {
+        if let Source::Capture(_) = condition.source {
+            return by_captures(templates.get(first..)?, alternative.conditions.get(index..)?, request);
         }
-        None => holds(outer).then_some(Matched(outer)),
+        if !holds(condition, request, None) {
+            return None;
+        }
     }
+    Some(Matched(templates.get(first)))
 }
 
+/// The first template that the path fits, and whose captures meet the conditions.
 #[inline(never)]
-fn holds<'a>(condition: &'a Condition, request: &Request<'a>, template: Option<&Template>) -> bool {
-    match request.plain_value(&condition.source, template) {
-        Some(value) if condition.values.len() <= 8 => {
-            condition.any || condition.values.iter().any(|own| same(own, value))
-        }
-        _ => holds_for_any_value(condition, request, template),
-    }
+fn by_captures<'a>(templates: &'a [Template], conditions: &[Condition], request: &Request<'_>) -> Option<Matched<'a>> {
+    // Many templates may capture the same place, so each condition has a bit for each place tried, and for each met.
+    let mut places = vec![(0_u128, 0_u128); conditions.len()];
+    let mut meets = |template: &Template| {
+        conditions.iter().zip(&mut places).all(|(condition, (tried, met))| {
+            let [_, name] = condition.source.spelling();
+            let bit = template.place(name).and_then(|place| 1_u128.checked_shl(place.0.into())).unwrap_or(0);
+            if *tried & bit == 0 && holds(condition, request, Some(template)) {
+                *met |= bit;
+            }
+            *tried |= bit;
+            *met & bit != 0
+        })
+    };
+    Some(Matched(Some(templates.iter().find(|template| template.matches(request.path()) && meets(template))?)))
 }
 
-#[inline(never)]
-fn holds_for_any_value<'a>(condition: &'a Condition, request: &Request<'a>, template: Option<&Template>) -> bool {
+fn holds(condition: &Condition, request: &Request<'_>, template: Option<&Template>) -> bool {
     if condition.source.is_address() {
         return request.address(&condition.source).is_some_and(|ip| condition.any || in_networks(condition, ip));
     }
-    let listed = |value: &[u8]| condition.values.binary_search_by(|own| own.as_slice().cmp(value)).is_ok();
     let values = request.values(&condition.source, template);
-    values.iter().any(|value| condition.any || spellings(&condition.source, value).any(listed))
+    if condition.any { values.bytes() > 0 } else { values.any_in(&condition.source, &condition.values, &mut |_| true) }
 }
 
+#[inline(never)]
 fn in_networks(condition: &Condition, address: IpAddr) -> bool {
     let after = condition.networks.partition_point(|network| network.network() <= address);
     condition.networks.get(after.wrapping_sub(1)).is_some_and(|network| network.contains(&address))
-}
-
-/// The forms under which a condition may list a value: itself and, for a host, each `.suffix`.
-pub(super) fn spellings<'v>(source: &Source, value: &'v [u8]) -> impl Iterator<Item = &'v [u8]> + use<'v> {
-    // No name that DNS can hold is longer, and this bounds the work on a made-up one.
-    let first = if *source == Source::Host { value.len().saturating_sub(255).max(1) } else { value.len() };
-    let suffixes = (first..value.len()).filter_map(|at| value.get(at..)).filter(|suffix| suffix.starts_with(b"."));
-    std::iter::once(value).chain(suffixes)
 }

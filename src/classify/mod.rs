@@ -1,12 +1,17 @@
 //! From a request to the rules that it matches, and the limits and keys that it draws on.
+//!
+//! The work is bounded by the request's size plus the policy's. `tests/sim/work.rs` holds it to that.
 
 pub mod attribute;
 mod index;
 mod key;
 mod matcher;
+mod memo;
+mod parse;
 mod request;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::rc::Rc;
 
@@ -14,10 +19,12 @@ pub use attribute::Attributes;
 use index::Index;
 pub use key::one_line;
 use matcher::Matched;
+use memo::Memo;
 pub use request::{Headers, Request, header};
+pub use values::Values;
 
 use crate::policy::{Alternative, Limit, OnMissingKey, Policy, Source, Template};
-use crate::units::{Amount, Fingerprint, Secret};
+use crate::units::{Amount, Fingerprint, Secret, sort};
 
 /// One limit, as it applies to one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,11 +75,12 @@ pub struct Classified {
     pub shadow_rejected: Vec<usize>,
     pub shadow_denied: bool,
     pub rejection: Option<Rejection>,
+    /// For each limit, its place in `claims` if it has one. Any other entry is stale, so none needs clearing.
+    places: Vec<u16>,
 }
 
 impl Classified {
     /// Whether there is more to report than rules and claims.
-    #[inline(always)]
     pub fn has_findings(&self) -> bool {
         !self.missing_keys.is_empty()
             || !self.shadow_rejected.is_empty()
@@ -82,7 +90,24 @@ impl Classified {
 
     #[inline(never)]
     fn forget_all_but_rules(&mut self) {
-        *self = Self { rules: std::mem::take(&mut self.rules), ..Self::default() };
+        *self = Self {
+            rules: std::mem::take(&mut self.rules),
+            places: std::mem::take(&mut self.places),
+            ..Self::default()
+        };
+    }
+
+    fn claim_on(&mut self, limit: usize) -> Option<&mut Claim> {
+        self.claims.get_mut(usize::from(*self.places.get(limit)?)).filter(|claim| claim.limit == limit)
+    }
+
+    /// A limit that gave no claim may have been tried, and noted, under several rules.
+    #[inline(never)]
+    fn drop_repeated_notes(&mut self) {
+        for limits in [&mut self.missing_keys, &mut self.shadow_rejected] {
+            sort(limits);
+            limits.dedup();
+        }
     }
 }
 
@@ -92,6 +117,8 @@ pub struct Classifier {
     rules: Index,
     /// One for each limit.
     overrides: Vec<Index>,
+    /// For each limit, the sorted names of the captures that its key and overrides read.
+    captures: Vec<Vec<Vec<u8>>>,
 }
 
 /// A limit that a matching rule names.
@@ -107,34 +134,39 @@ impl Classifier {
         let rules: Vec<&[Alternative]> = policy.rules.iter().map(|rule| rule.when.as_slice()).collect();
         let overrides =
             |limit: &Limit| Index::new(&limit.overrides.iter().map(|it| it.when.as_slice()).collect::<Vec<_>>());
-        Self { rules: Index::new(&rules), overrides: policy.limits.iter().map(overrides).collect(), secret, policy }
+        Self {
+            rules: Index::new(&rules),
+            overrides: policy.limits.iter().map(overrides).collect(),
+            captures: policy.limits.iter().map(captures_read).collect(),
+            secret,
+            policy,
+        }
     }
 
-    pub fn classify<'a>(&'a self, request: &Request<'a>) -> Classified {
+    pub fn classify(&self, request: &Request<'_>) -> Classified {
         let mut result = Classified::default();
         self.classify_into(request, &mut result);
         result
     }
 
     /// The same, in the memory of an earlier result.
-    #[inline(always)]
-    pub fn classify_into<'a>(&'a self, request: &Request<'a>, result: &mut Classified) {
+    pub fn classify_into(&self, request: &Request<'_>, result: &mut Classified) {
         if result.has_findings() || !result.claims.is_empty() {
             result.forget_all_but_rules();
         }
         result.rules.clear();
-        for &(number, alternative) in self.rules.candidates(request).iter() {
-            let number = number as usize;
+        if result.places.len() < self.policy.limits.len() {
+            result.places = vec![0; self.policy.limits.len()];
+        }
+        // Made when a limit first gives no claim.
+        let mut tried: Option<Box<Memo<()>>> = None;
+        for candidate in self.rules.candidates(request).iter() {
+            let number = candidate.owner;
             let Some(rule) = self.policy.rules.get(number).filter(|_| result.rules.last() != Some(&number)) else {
                 continue;
             };
-            let matched = rule.when.get(alternative as usize).and_then(|it| {
-                if it.paths.is_none() && it.conditions.is_empty() {
-                    Some(Matched(None))
-                } else {
-                    matcher::matches(it, request, None)
-                }
-            });
+            let alternative = rule.when.get(candidate.alternative);
+            let matched = alternative.and_then(|it| matcher::matches(it, candidate.fitting, request, None));
             let Some(Matched(template)) = matched else { continue };
             result.rules.push(number);
             if rule.deny && self.policy.shadow {
@@ -148,81 +180,127 @@ impl Classifier {
                 return;
             }
             for &(limit, weight) in &rule.limits {
-                match result.claims.iter_mut().find(|earlier| earlier.limit == limit) {
-                    Some(earlier) => earlier.weight = earlier.weight.max(weight),
-                    None => self.claim(&Named { limit, rule: number, weight, template }, request, result),
+                let named = Named { limit, rule: number, weight, template };
+                if let Some(earlier) = result.claim_on(limit) {
+                    earlier.weight = earlier.weight.max(weight);
+                } else if let Some(tried) = &tried {
+                    self.claim_unless_tried(tried, &named, request, result);
+                } else if !self.claim(&named, request, result) {
+                    tried = Some(Box::default());
                 }
             }
             if !rule.continues {
                 break;
             }
         }
+        if result.missing_keys.len() + result.shadow_rejected.len() > 1 {
+            result.drop_repeated_notes();
+        }
     }
 
     /// A claim on each enforced limit whose whole key the request carries, whatever the rules say.
-    pub fn carried<'a>(&'a self, request: &Request<'a>) -> Vec<Claim> {
+    pub fn carried(&self, request: &Request<'_>) -> Vec<Claim> {
         let mut result = Classified::default();
         for (limit, _) in self.policy.limits.iter().enumerate().filter(|(_, limit)| !limit.shadow) {
-            self.claim_in_full(&Named { limit, rule: 0, weight: Amount::ONE, template: None }, request, &mut result);
+            let named = Named { limit, rule: 0, weight: Amount::ONE, template: None };
+            if self.claim(&named, request, &mut result) && result.missing_keys.last() == Some(&limit) {
+                result.claims.pop();
+            }
         }
-        result.claims.into_iter().filter(|claim| !result.missing_keys.contains(&claim.limit)).collect()
+        result.claims
     }
 
-    #[inline(always)]
-    fn claim<'a>(&'a self, named: &Named<'a>, request: &Request<'a>, result: &mut Classified) {
-        let Named { limit, rule, weight, template } = *named;
-        let simple = self.policy.limits.get(limit).filter(|limit| limit.overrides.is_empty());
-        match simple.and_then(|limit| key::plain(limit, request, template, &self.secret)) {
-            Some(key) => result.claims.push(Claim { limit, rule, variant: None, key, weight, shown: None }),
-            None => self.claim_in_full(named, request, result),
+    /// Thousands of rules may name a limit that gives no claim. Only one that moves a capture which the
+    /// limit reads can change that.
+    #[inline(never)]
+    fn claim_unless_tried(&self, tried: &Memo<()>, named: &Named<'_>, request: &Request<'_>, result: &mut Classified) {
+        let read = self.captures.get(named.limit).map_or(&[][..], Vec::as_slice);
+        let mut layout = Vec::new();
+        for (name, place) in named.template.into_iter().flat_map(Template::captures) {
+            if let Some(number) = values::place_in(read, name.as_bytes()) {
+                layout.extend_from_slice(&(number << 8 | usize::from(place.0)).to_le_bytes());
+            }
         }
+        tried.get(&[&named.limit.to_le_bytes(), &layout], || _ = self.claim(named, request, result));
+    }
+
+    /// Adds the limit's claim, or the reason why there is none. Says whether there is one.
+    fn claim(&self, named: &Named<'_>, request: &Request<'_>, result: &mut Classified) -> bool {
+        let Some(limit) = self.policy.limits.get(named.limit) else { return false };
+        let variant = if limit.overrides.is_empty() { None } else { self.variant(named, limit, request) };
+        if variant.and_then(|index| limit.overrides.get(index)).is_some_and(|entry| entry.kind.is_none()) {
+            return false;
+        }
+        let key = match key::build(limit, request, named.template, &self.secret) {
+            Ok(key) => key,
+            Err(key::Ambiguous(source)) => {
+                return reject(
+                    limit,
+                    named.limit,
+                    source,
+                    |limit, source| Rejection::RepeatedKey { limit, source },
+                    result,
+                );
+            }
+        };
+        if let Some(source) = key.missing {
+            result.missing_keys.push(named.limit);
+            match limit.on_missing_key {
+                OnMissingKey::Shared => {}
+                OnMissingKey::Skip => return false,
+                OnMissingKey::Reject => {
+                    return reject(
+                        limit,
+                        named.limit,
+                        source,
+                        |limit, source| Rejection::MissingKey { limit, source },
+                        result,
+                    );
+                }
+            }
+        }
+        let Named { limit, rule, weight, .. } = *named;
+        if let Some(place) = result.places.get_mut(limit) {
+            *place = result.claims.len() as u16;
+        }
+        result.claims.push(Claim { limit, rule, variant, key: key.fingerprint, weight, shown: key.shown });
+        true
     }
 
     #[inline(never)]
-    fn claim_in_full<'a>(&'a self, named: &Named<'a>, request: &Request<'a>, result: &mut Classified) {
-        let Some(limit) = self.policy.limits.get(named.limit) else { return };
-        // A later rule may name the limit again.
-        let note = |limits: &mut Vec<usize>| limits.extend((!limits.contains(&named.limit)).then_some(named.limit));
-        let variant = if limit.overrides.is_empty() { None } else { self.variant(named, limit, request) };
-        if variant.and_then(|index| limit.overrides.get(index)).is_some_and(|entry| entry.kind.is_none()) {
-            return;
-        }
-        let rejection = match key::build(limit, request, named.template, &self.secret, limit.show_key) {
-            Err(key::Ambiguous(source)) => Rejection::RepeatedKey { limit: named.limit, source: source.clone() },
-            Ok(key) => {
-                if key.missing.is_some() {
-                    note(&mut result.missing_keys);
-                }
-                match (key.missing, limit.on_missing_key) {
-                    (Some(_), OnMissingKey::Skip) => return,
-                    (Some(source), OnMissingKey::Reject) => {
-                        Rejection::MissingKey { limit: named.limit, source: source.clone() }
-                    }
-                    _ => {
-                        let Named { limit, rule, weight, .. } = *named;
-                        return result.claims.push(Claim {
-                            limit,
-                            rule,
-                            variant,
-                            key: key.fingerprint,
-                            weight,
-                            shown: key.shown,
-                        });
-                    }
-                }
-            }
-        };
-        if limit.shadow {
-            note(&mut result.shadow_rejected);
-        } else {
-            result.rejection.get_or_insert(rejection);
-        }
-    }
-
-    fn variant<'a>(&'a self, named: &Named<'a>, limit: &'a Limit, request: &Request<'a>) -> Option<usize> {
-        self.overrides.get(named.limit)?.candidates(request).iter().find_map(|&(number, alternative)| {
-            let alternative = limit.overrides.get(number as usize)?.when.get(alternative as usize)?;
-            matcher::matches(alternative, request, named.template).map(|_| number as usize)
+    fn variant(&self, named: &Named<'_>, limit: &Limit, request: &Request<'_>) -> Option<usize> {
+        self.overrides.get(named.limit)?.candidates(request).iter().find_map(|candidate| {
+            let alternative = limit.overrides.get(candidate.owner)?.when.get(candidate.alternative)?;
+            matcher::matches(alternative, candidate.fitting, request, named.template).map(|_| candidate.owner)
         })
     }
+}
+
+/// Always false, since a limit that rejects a request has no claim on it.
+#[inline(never)]
+fn reject(
+    limit: &Limit,
+    index: usize,
+    source: &Source,
+    why: fn(usize, Source) -> Rejection,
+    result: &mut Classified,
+) -> bool {
+    if limit.shadow {
+        result.shadow_rejected.push(index);
+    } else if result.rejection.is_none() {
+        result.rejection = Some(why(index, source.clone()));
+    }
+    false
+}
+
+fn captures_read(limit: &Limit) -> Vec<Vec<u8>> {
+    let conditions = limit.overrides.iter().flat_map(|it| &it.when).flat_map(|it| &it.conditions);
+    let mut names = Vec::new();
+    for source in limit.key.iter().flatten().chain(conditions.map(|it| &it.source)) {
+        if let Source::Capture(name) = source {
+            names.push(name.as_bytes().to_vec());
+        }
+    }
+    sort(&mut names);
+    names
 }

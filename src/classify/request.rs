@@ -1,23 +1,29 @@
-//! The values of a request's sources. Each is worked out only if the policy asks for it.
+//! The values of a request's sources.
+//!
+//! Each is worked out only if the policy asks for it. Whatever costs more than a glance is kept, so
+//! the request's size is paid once, however many rules, overrides and keys ask.
 
 use std::borrow::Cow;
-use std::cell::{OnceCell, RefCell};
-use std::net::{IpAddr, SocketAddr};
-
-use percent_encoding::percent_decode;
+use std::cell::{Cell, OnceCell};
+use std::net::IpAddr;
+use std::rc::Rc;
 
 use super::attribute::{self, Attribute, Attributes, Value};
+use super::memo::Memo;
+use super::parse::{self, Pair, Pairs};
+use super::values::{List, Values};
 use crate::policy::{NormalPath, Policy, Source, Template};
-use crate::units::same;
+use crate::units::{Digest, same};
 
 /// Names are in lower case, and pseudo-headers are included.
 pub type Headers<'a> = &'a [(&'a [u8], &'a [u8])];
 
-/// Never holds an empty value, since empty counts as missing.
-pub type Values<'a> = Vec<Cow<'a, [u8]>>;
+/// Up to this many headers or bytes, looking again is cheaper than keeping what was found.
+const GLANCE: usize = 64;
+/// A request's keys may take this many bytes to hash before hashes are kept.
+const HASHED_FREELY: usize = 4 << 10;
 
 /// The first value of a header.
-#[inline(never)]
 pub fn header<'a>(headers: Headers<'a>, name: &str) -> Option<&'a [u8]> {
     headers.iter().find(|(own, _)| same(own, name.as_bytes())).map(|(_, value)| *value)
 }
@@ -28,142 +34,197 @@ pub struct Request<'a> {
     attributes: &'a dyn Attributes,
     path: OnceCell<NormalPath>,
     address: OnceCell<Option<IpAddr>>,
-    /// Attributes cost a host call each, and a claim is often read by several overrides.
-    fetched: RefCell<Vec<(&'a Source, Values<'static>)>>,
+    /// The bytes that went into keys so far.
+    hashed: Cell<usize>,
+    /// Most requests need none of it.
+    kept: OnceCell<Box<Kept<'a>>>,
+}
+
+#[derive(Default)]
+struct Kept<'a> {
+    headers: OnceCell<Pairs<'a>>,
+    query: OnceCell<Pairs<'a>>,
+    cookies: OnceCell<Pairs<'a>>,
+    values: Memo<Rc<List>>,
+    addresses: Memo<Option<IpAddr>>,
+    digests: Memo<Digest>,
+}
+
+/// The lines of one header.
+#[derive(Default)]
+struct Lines<'a> {
+    count: usize,
+    first: &'a [u8],
+    last: &'a [u8],
 }
 
 impl<'a> Request<'a> {
-    #[inline(always)]
     pub fn new(policy: &'a Policy, headers: Headers<'a>, attributes: &'a dyn Attributes) -> Self {
-        Self {
-            policy,
-            headers,
-            attributes,
-            path: OnceCell::new(),
-            address: OnceCell::new(),
-            fetched: RefCell::default(),
-        }
+        let (path, address, hashed, kept) = Default::default();
+        Self { policy, headers, attributes, path, address, hashed, kept }
     }
 
     /// The same as dropping it, with no call if it holds nothing.
     #[inline(always)]
-    pub fn discard(mut self) {
-        if self.path.get().is_none() && self.fetched.get_mut().capacity() == 0 {
+    pub fn discard(self) {
+        if self.path.get().is_none() && self.kept.get().is_none() {
             std::mem::forget(self);
         }
     }
 
+    /// The first value of a header.
     pub fn header(&self, name: &str) -> Option<&'a [u8]> {
-        header(self.headers, name)
+        let lines = self.lines(name);
+        (lines.count > 0).then_some(lines.first)
     }
 
-    fn every_header(&self, name: &'a str) -> impl DoubleEndedIterator<Item = &'a [u8]> {
-        self.headers.iter().filter(move |(own, _)| same(own, name.as_bytes())).map(|(_, value)| *value)
-    }
-
-    #[inline(always)]
     pub fn path(&self) -> &NormalPath {
-        self.path
-            .get_or_init(|| NormalPath::new(self.header(":path").unwrap_or_default(), self.policy.case_sensitive_paths))
+        self.path.get_or_init(|| NormalPath::new(self.lines(":path").first, self.policy.case_sensitive_paths))
     }
 
     /// The value of `ip` or `ip:NAME`.
-    #[inline(never)]
-    pub fn address(&self, source: &'a Source) -> Option<IpAddr> {
-        match source {
-            Source::IpHeader(name) => {
-                address(self.every_header(name).next_back()?.rsplit(|byte| *byte == b',').next()?)
-            }
-            _ => *self.address.get_or_init(|| address(&self.attributes.attribute(Attribute::SourceAddress)?.text()?)),
-        }
-    }
-
-    /// A source's value, if it has just one and that can be used as it stands. Most do.
-    #[inline(always)]
-    pub fn plain_value(&self, source: &'a Source, template: Option<&Template>) -> Option<&[u8]> {
-        let value = match source {
-            Source::Header(name) => self.only_header(name),
-            Source::Capture(name) => template?.capture(name, self.path()),
-            Source::Method => self.header(":method").filter(|method| method.iter().all(u8::is_ascii_uppercase)),
-            _ => None,
+    pub fn address(&self, source: &Source) -> Option<IpAddr> {
+        let Source::IpHeader(name) = source else {
+            let read = || parse::address(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
+            return *self.address.get_or_init(read);
         };
-        value.filter(|value| !value.is_empty())
-    }
-
-    #[inline(always)]
-    fn only_header(&self, name: &str) -> Option<&'a [u8]> {
-        let mut found = None;
-        for (own, value) in self.headers {
-            if same(own, name.as_bytes()) && found.replace(*value).is_some() {
-                return None;
-            }
-        }
-        found
+        let line = self.lines(name).last;
+        let read = || parse::last_address(line);
+        if line.len() <= GLANCE { read() } else { self.kept().addresses.get(&[name.as_bytes()], read) }
     }
 
     /// Every value of a source. `template` is the one that matched, if any did.
-    #[inline(never)]
-    pub fn values(&self, source: &'a Source, template: Option<&Template>) -> Values<'_> {
-        let mut values = Values::new();
-        let mut add = |value| add(&mut values, value);
+    pub fn values(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
         match source {
-            Source::Header(name) => self.every_header(name).for_each(|value| add(value.into())),
-            Source::Method => add(self.header(":method").unwrap_or_default().to_ascii_uppercase().into()),
-            Source::Host => add(host(self.header(":authority").unwrap_or_default()).into()),
-            Source::Path => add(self.path().as_bytes().into()),
             Source::Capture(name) => {
-                add(template.and_then(|it| it.capture(name, self.path())).unwrap_or_default().into())
+                Values::Sent(template.and_then(|it| it.capture(name, self.path())).unwrap_or_default())
             }
-            Source::Query(name) => return self.query(name),
-            Source::Cookie(name) => return self.cookies(name),
-            Source::Ip | Source::IpHeader(_) => {
-                add(self.address(source).map(|ip| ip.to_string().into_bytes()).unwrap_or_default().into());
-            }
-            Source::Jwt(_) | Source::Peer | Source::Route | Source::Property(_) => return self.attribute(source),
+            Source::Path => Values::Sent(self.path().as_bytes()),
+            Source::Header(name) => match self.lines(name) {
+                Lines { count: 0 | 1, first, .. } => Values::Sent(first),
+                _ => self.decoded(source, self.every_line(name), |text| text.into()),
+            },
+            Source::Method => self.line_in_case(source, ":method", u8::to_ascii_uppercase, |method| method),
+            Source::Host => self.line_in_case(source, ":authority", u8::to_ascii_lowercase, parse::host),
+            Source::Query(name) => self.decoded(source, self.parameters().named(name), parse::query_text),
+            Source::Cookie(name) => self.decoded(source, self.cookies().named(name), parse::cookie_text),
+            _ => self.keep(b'=', source.spelling(), &|| self.attribute(source).map(Value::texts).unwrap_or_default()),
         }
-        values
+    }
+
+    /// The same, in lower case and without outer spaces.
+    #[inline(never)]
+    pub(super) fn folded(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
+        let fold = || self.values(source, template).folded();
+        let Source::Capture(name) = source else { return self.keep(b'~', source.spelling(), &fold) };
+        // What a name captures depends on the template.
+        let place = template.and_then(|it| it.place(name));
+        place.map_or(Values::Sent(b""), |place| self.keep(place.0, ["", ""], &fold))
     }
 
     pub fn query(&self, name: &str) -> Values<'_> {
-        let target = self.header(":path").unwrap_or_default();
-        let query = split_once(split_once(target, b'#').0, b'?').1;
-        let decode = |text: &'a [u8]| -> Cow<'a, [u8]> {
-            if !text.contains(&b'+') {
-                return percent_decode(text).into();
-            }
-            let spaced: Vec<u8> = text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
-            percent_decode(&spaced).collect::<Vec<u8>>().into()
-        };
-        let mut values = Values::new();
-        for (own, value) in query.split(|byte| *byte == b'&').map(|pair| split_once(pair, b'=')) {
-            if *decode(own) == *name.as_bytes() {
-                add(&mut values, decode(value));
-            }
-        }
-        values
+        self.values(&Source::Query(name.into()), None)
     }
 
-    fn cookies(&self, name: &str) -> Values<'_> {
-        let mut values = Values::new();
-        for pair in self.every_header("cookie").flat_map(|line| line.split(|byte| *byte == b';')) {
-            let (own, value) = split_once(pair, b'=');
-            if own.trim_ascii() == name.as_bytes() {
-                let value = value.trim_ascii();
-                let unquoted = value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\""));
-                add(&mut values, percent_decode(unquoted.unwrap_or(value)).into());
-            }
+    /// Runs `hash`, which adds `bytes` of this request to `digest`, under `tag` and starting with `first`.
+    ///
+    /// A hash cannot be put together from those of its parts, so a long value is read once for each
+    /// different beginning that keys put before it.
+    pub(super) fn hash(&self, digest: &mut Digest, tag: u8, first: &[u8], bytes: usize, hash: &dyn Fn(&mut Digest)) {
+        self.hashed.set(self.hashed.get().saturating_add(bytes));
+        if self.hashed.get() <= HASHED_FREELY || bytes <= GLANCE {
+            return hash(digest);
         }
-        values
+        self.hash_once(digest, tag, [first.as_ptr().addr(), bytes], hash);
     }
 
-    fn attribute(&self, source: &'a Source) -> Values<'_> {
-        let Ok(mut fetched) = self.fetched.try_borrow_mut() else { return Values::new() };
-        if let Some((_, values)) = fetched.iter().find(|(own, _)| *own == source) {
-            return values.clone();
+    /// No value moves while the request lives, so its address and size name it.
+    #[inline(never)]
+    fn hash_once(&self, digest: &mut Digest, tag: u8, [address, size]: [usize; 2], hash: &dyn Fn(&mut Digest)) {
+        let name = [&digest.finish().0.to_le_bytes()[..], &[tag], &address.to_le_bytes(), &size.to_le_bytes()];
+        *digest = self.kept().digests.get(&name, || {
+            hash(digest);
+            digest.clone()
+        });
+    }
+
+    fn kept(&self) -> &Kept<'a> {
+        self.kept.get_or_init(Box::default)
+    }
+
+    #[inline(never)]
+    fn keep(&self, form: u8, [kind, name]: [&str; 2], read: &dyn Fn() -> Vec<Vec<u8>>) -> Values<'_> {
+        let name = [&[form], kind.as_bytes(), name.as_bytes()];
+        Values::Kept(self.kept().values.get(&name, || Rc::new(List::new(read()))))
+    }
+
+    fn lines(&self, name: &str) -> Lines<'a> {
+        if self.headers.len() > GLANCE {
+            let lines = self.every_line(name);
+            let value = |line: Option<&Pair<'a>>| line.map(|line| line.value).unwrap_or_default();
+            return Lines { count: lines.len(), first: value(lines.first()), last: value(lines.last()) };
         }
+        let mut lines = Lines::default();
+        for (own, value) in self.headers {
+            if same(own, name.as_bytes()) {
+                lines = Lines {
+                    count: lines.count + 1,
+                    first: if lines.count == 0 { value } else { lines.first },
+                    last: value,
+                };
+            }
+        }
+        lines
+    }
+
+    #[inline(never)]
+    fn every_line(&self, name: &str) -> &[Pair<'a>] {
+        let sort = || Pairs::new(&mut self.headers.iter().map(|&(name, value)| (name.into(), value)));
+        self.kept().headers.get_or_init(sort).named(name)
+    }
+
+    #[inline(never)]
+    fn parameters(&self) -> &Pairs<'a> {
+        self.kept().query.get_or_init(|| Pairs::of_query(self.lines(":path").first))
+    }
+
+    #[inline(never)]
+    fn cookies(&self) -> &Pairs<'a> {
+        self.kept().cookies.get_or_init(|| Pairs::of_cookies(self.headers))
+    }
+
+    fn decoded(&self, source: &Source, pairs: &[Pair<'a>], decode: fn(&[u8]) -> Cow<'_, [u8]>) -> Values<'_> {
+        match pairs {
+            [] => return Values::Sent(b""),
+            [only] if only.value.len() <= GLANCE => {
+                if let Cow::Borrowed(value) = decode(only.value) {
+                    return Values::Sent(value);
+                }
+            }
+            _ => {}
+        }
+        self.keep(b'=', source.spelling(), &|| pairs.iter().map(|pair| decode(pair.value).into_owned()).collect())
+    }
+
+    /// What `cut` takes from a header's first line, in one case.
+    fn line_in_case(
+        &self,
+        source: &Source,
+        name: &str,
+        case: impl Fn(&u8) -> u8,
+        cut: impl Fn(&[u8]) -> &[u8],
+    ) -> Values<'_> {
+        let line = self.lines(name).first;
+        if line.len() <= GLANCE && line.iter().all(|byte| case(byte) == *byte) {
+            return Values::Sent(cut(line));
+        }
+        self.keep(b'=', source.spelling(), &|| vec![cut(line).iter().map(&case).collect()])
+    }
+
+    fn attribute(&self, source: &Source) -> Option<Value> {
         let present = |value: &Value| !matches!(value, Value::Text(text) if text.is_empty());
         let get = |which: Attribute<'_>| self.attributes.attribute(which).filter(present);
-        let raw = match source {
+        match source {
             Source::Jwt(name) => {
                 let ([a, b, c], key) = (attribute::CLAIMS, self.policy.jwt_metadata_key.as_str());
                 let nested = || name.contains('.').then(|| attribute::under(self.attributes, &[a, b, c, key], name))?;
@@ -171,68 +232,9 @@ impl<'a> Request<'a> {
             }
             Source::Peer => [Attribute::PeerUri, Attribute::PeerDns, Attribute::PeerSubject].into_iter().find_map(get),
             Source::Property(name) => attribute::property(self.attributes, name),
-            _ => get(Attribute::RouteName),
-        };
-        let mut values = Values::new();
-        raw.into_iter().flat_map(Value::texts).for_each(|text| add(&mut values, text.into()));
-        let copy = values.clone();
-        fetched.push((source, values));
-        copy
-    }
-}
-
-fn add<'a>(values: &mut Values<'a>, value: Cow<'a, [u8]>) {
-    if !value.is_empty() {
-        values.push(value);
-    }
-}
-
-/// The bytes before and after the first `separator`. Without one, all come before.
-fn split_once(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
-    let mut halves = bytes.splitn(2, |byte| *byte == separator);
-    (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
-}
-
-/// An address, which may have a port or brackets.
-fn address(text: &[u8]) -> Option<IpAddr> {
-    ipv4(text).or_else(|| any_address(text))
-}
-
-/// `1.2.3.4` or `1.2.3.4:5`, in a fraction of the standard parser's time.
-fn ipv4(text: &[u8]) -> Option<IpAddr> {
-    let (mut rest, mut octets) = (text, [0; 4]);
-    for (index, octet) in octets.iter_mut().enumerate() {
-        if index > 0 {
-            let [b'.', after @ ..] = rest else { return None };
-            rest = after;
-        }
-        let [first @ b'0'..=b'9', after @ ..] = rest else { return None };
-        (*octet, rest) = (first - b'0', after);
-        // A leading zero is followed by no digit.
-        while let ([digit @ b'0'..=b'9', after @ ..], 1..) = (rest, *octet) {
-            (*octet, rest) = (octet.checked_mul(10)?.checked_add(digit - b'0')?, after);
+            Source::Route => get(Attribute::RouteName),
+            Source::Ip | Source::IpHeader(_) => Some(Value::Text(self.address(source)?.to_string().into())),
+            _ => None,
         }
     }
-    let is_port = |digits: &[u8]| {
-        (1..=5).contains(&digits.len())
-            && digits.iter().all(u8::is_ascii_digit)
-            && (digits.len() < 5 || digits <= b"65535".as_slice())
-    };
-    matches!(rest.split_first(), None | Some((b':', _)) if rest.get(1..).is_none_or(is_port)).then_some(octets.into())
-}
-
-#[inline(never)]
-fn any_address(text: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(text.trim_ascii()).ok()?;
-    let bare = |_| text.trim_start_matches('[').trim_end_matches(']').parse();
-    Some(text.parse::<SocketAddr>().map(|socket| socket.ip()).or_else(bare).ok()?.to_canonical())
-}
-
-/// An authority in lower case, without its port or final dot.
-fn host(authority: &[u8]) -> Vec<u8> {
-    let name = match authority.iter().position(|byte| *byte == b']').filter(|_| authority.starts_with(b"[")) {
-        Some(end) => authority.get(..=end).unwrap_or_default(),
-        None => split_once(authority, b':').0,
-    };
-    name.strip_suffix(b".").unwrap_or(name).to_ascii_lowercase()
 }

@@ -1,5 +1,7 @@
 //! The checked numbers of the four kinds of limit.
 
+use std::sync::Arc;
+
 use super::error::{Checked, FieldPath};
 use super::source::header_name;
 use super::spec::{self, Duration, Number};
@@ -42,7 +44,8 @@ pub struct Usage {
     pub block_at: Amount,
     pub window: Span,
     pub max_delay: Span,
-    pub pressure: Option<Pressure>,
+    /// A limit's overrides share it.
+    pub pressure: Option<Arc<Pressure>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -129,7 +132,13 @@ impl Bucket {
 }
 
 impl Usage {
-    pub(super) fn check(own: &spec::Usage, base: &spec::Usage, at: &FieldPath, is_override: bool) -> Checked<Self> {
+    pub(super) fn check(
+        own: &spec::Usage,
+        base: &spec::Usage,
+        at: &FieldPath,
+        overridden: Option<&Kind>,
+    ) -> Checked<Self> {
+        let is_override = overridden.is_some();
         let limit = positive(at, "limit", own.limit.or(base.limit))?;
         let window = at.needed("window", base.window)?.0;
         at.require("window", own.window.is_none_or(|own| own.0 == window), FIXED)?;
@@ -142,7 +151,11 @@ impl Usage {
         let max_delay = wait(at, "max_delay", own.max_delay.or(base.max_delay), Span::secs(30))?;
         at.require("max_delay", max_delay >= Span::MILLISECOND, "must be at least 1ms")?;
         at.require("pressure", !is_override || own.pressure.is_none(), FIXED)?;
-        let pressure = base.pressure.as_ref().map(|spec| Pressure::check(spec, &at.field("pressure"))).transpose()?;
+        let pressure = match (overridden, &base.pressure) {
+            (Some(Kind::Usage(base)), _) => base.pressure.clone(),
+            (_, Some(spec)) => Some(Arc::new(Pressure::check(spec, &at.field("pressure"))?)),
+            (_, None) => None,
+        };
         if !is_override && pressure.as_ref().is_some_and(|pressure| pressure.limit > limit) {
             return Err(at.field("pressure").field("limit").error("is above the usage limit"));
         }
@@ -165,7 +178,13 @@ impl Pressure {
 }
 
 impl Upstream {
-    pub(super) fn check(own: &spec::Upstream, base: &spec::Upstream, at: &FieldPath, per_key: u64) -> Checked<Self> {
+    pub(super) fn check(
+        own: &spec::Upstream,
+        base: &spec::Upstream,
+        at: &FieldPath,
+        per_key: u64,
+        overridden: Option<&Kind>,
+    ) -> Checked<Self> {
         let span = |field: &str, value: Option<Duration>, default: Span| {
             let value = value.map_or(default, |value| value.0);
             at.require(field, value >= Span::MILLISECOND, "must be at least 1ms").map(|()| value)
@@ -180,7 +199,10 @@ impl Upstream {
             probe_timeout: span("probe_timeout", own.probe_timeout.or(base.probe_timeout), Span::secs(10))?,
             release_gap: time_for(1),
             release_time: time_for(per_key).min(Span::DAY),
-            statuses: statuses(at, own.statuses.as_ref().or(base.statuses.as_ref()))?,
+            statuses: match (&own.statuses, overridden) {
+                (None, Some(Kind::Upstream(base))) => base.statuses.clone(),
+                (own, _) => statuses(at, own.as_ref())?,
+            },
         })
     }
 }
@@ -197,8 +219,16 @@ fn wait(at: &FieldPath, field: &str, value: Option<Duration>, default: Span) -> 
     at.require(field, value <= Span::DAY, "must be 24h at most").map(|()| value)
 }
 
+/// Each comes once, so there are 500 at most.
 pub(super) fn statuses(at: &FieldPath, spec: Option<&Vec<spec::Count>>) -> Checked<Vec<u16>> {
-    let status = |count: &spec::Count| u16::try_from(count.0).ok().filter(|status| (100..600).contains(status));
-    let statuses: Option<Vec<u16>> = spec.into_iter().flatten().map(status).collect();
-    statuses.ok_or_else(|| at.field("statuses").error("a status is from 100 to 599"))
+    let (mut statuses, mut seen) = (Vec::new(), [false; 500]);
+    for count in spec.into_iter().flatten() {
+        let status = u16::try_from(count.0).unwrap_or(0);
+        let seen = status.checked_sub(100).and_then(|at| seen.get_mut(usize::from(at)));
+        let seen = seen.ok_or_else(|| at.field("statuses").error("a status is from 100 to 599"))?;
+        if !std::mem::replace(seen, true) {
+            statuses.push(status);
+        }
+    }
+    Ok(statuses)
 }

@@ -3,9 +3,9 @@
 use super::error::{Checked, FieldPath};
 use super::kind::{self, Bucket, Kind, Upstream, Usage};
 use super::matching::{self, Alternative};
+use super::name::{NAME_RULE, is_name};
 use super::source::{Source, header_name};
 use super::spec::{self, Either, Mode, OnMissingKey, Scope};
-use super::{NAME_RULE, Policy, is_name};
 use crate::units::{Amount, Secret};
 
 #[derive(Clone, Debug)]
@@ -47,6 +47,15 @@ pub struct Cost {
     pub per_mib: Option<Amount>,
     /// Empty: every status costs.
     pub statuses: Vec<u16>,
+}
+
+/// What a limit takes from its policy's top-level fields.
+pub(super) struct Settings {
+    pub shadow: bool,
+    pub has_fleet: bool,
+    pub ipv6_prefix: u8,
+    pub case_sensitive_paths: bool,
+    pub waiting_per_key: u64,
 }
 
 impl Cost {
@@ -118,8 +127,7 @@ impl Limit {
         })
     }
 
-    /// `policy` has its top-level fields, and no limits yet.
-    pub(super) fn check(name: &str, spec: &spec::Limit, policy: &Policy) -> Checked<Self> {
+    pub(super) fn check(name: &str, spec: &spec::Limit, policy: &Settings) -> Checked<Self> {
         let at = FieldPath::default().field("limits").field(name);
         if !is_name(name) {
             return Err(at.error(NAME_RULE));
@@ -140,13 +148,13 @@ impl Limit {
         let kind = check_kind(spec, None, &at, policy)?;
         let has_cost = matches!(kind, Kind::Bucket(_) | Kind::Usage(_));
         at.require("cost", has_cost || spec.cost.is_none(), "applies only to `bucket` and `usage`")?;
-        let can_share = policy.fleet.is_some() && !matches!(kind, Kind::Concurrency { .. });
+        let can_share = policy.has_fleet && !matches!(kind, Kind::Concurrency { .. });
         at.require(
             "scope",
             can_share || spec.scope != Some(Scope::Fleet),
             "needs the policy's `fleet`, and a limit other than `concurrency`",
         )?;
-        let overrides = check_overrides(spec, &at, policy)?;
+        let overrides = check_overrides(spec, &kind, &at, policy)?;
         Ok(Self {
             name: name.to_owned(),
             label: label.to_owned(),
@@ -167,19 +175,25 @@ impl Limit {
     }
 }
 
+/// `limits` are sorted by name.
+pub(super) fn named<'a>(limits: &'a [Limit], name: &str) -> Option<(usize, &'a Limit)> {
+    let index = limits.binary_search_by(|limit| limit.name.as_str().cmp(name)).ok()?;
+    Some((index, limits.get(index)?))
+}
+
 pub(super) fn ipv6_prefix(at: &FieldPath, spec: Option<spec::Count>, default: u8) -> Checked<u8> {
     let bits = spec.map_or(Some(default), |bits| u8::try_from(bits.0).ok()).filter(|bits| (1..=128).contains(bits));
     bits.ok_or_else(|| at.field("ipv6_prefix").error("must be from 1 to 128"))
 }
 
-fn check_overrides(spec: &spec::Limit, at: &FieldPath, policy: &Policy) -> Checked<Vec<Override>> {
+fn check_overrides(spec: &spec::Limit, kind: &Kind, at: &FieldPath, policy: &Settings) -> Checked<Vec<Override>> {
     let entries = spec.overrides.as_deref().unwrap_or_default();
     at.at_most("overrides", entries.len(), 1_000)?;
     let check = |(index, entry): (usize, &spec::Override)| {
         let at = at.field("overrides").index(index);
         let when = matching::check(&entry.r#match, &at, policy.case_sensitive_paths)?;
         if entry.unlimited != Some(true) {
-            return Ok(Override { when, kind: Some(check_kind(spec, Some(entry), &at, policy)?) });
+            return Ok(Override { when, kind: Some(check_kind(spec, Some((entry, kind)), &at, policy)?) });
         }
         let alone =
             entry.bucket.is_none() && entry.usage.is_none() && entry.upstream.is_none() && entry.concurrency.is_none();
@@ -189,21 +203,27 @@ fn check_overrides(spec: &spec::Limit, at: &FieldPath, policy: &Policy) -> Check
     entries.iter().enumerate().map(check).collect()
 }
 
-/// The numbers of the limit itself, or of one of its overrides.
-fn check_kind(base: &spec::Limit, entry: Option<&spec::Override>, at: &FieldPath, policy: &Policy) -> Checked<Kind> {
+/// The numbers of the limit itself, or of an override of the limit's checked numbers.
+fn check_kind(
+    base: &spec::Limit,
+    entry: Option<(&spec::Override, &Kind)>,
+    at: &FieldPath,
+    policy: &Settings,
+) -> Checked<Kind> {
     let own = match entry {
-        Some(own) => (&own.bucket, &own.usage, &own.upstream, &own.concurrency),
+        Some((own, _)) => (&own.bucket, &own.usage, &own.upstream, &own.concurrency),
         None => (&base.bucket, &base.usage, &base.upstream, &base.concurrency),
     };
+    let overridden = entry.map(|(_, kind)| kind);
     match (own, &base.bucket, &base.usage, &base.upstream, &base.concurrency) {
         ((Some(own), None, None, None), Some(base), ..) => {
             Bucket::check(own, base, &at.field("bucket")).map(Kind::Bucket)
         }
         ((None, Some(own), None, None), _, Some(base), ..) => {
-            Usage::check(own, base, &at.field("usage"), entry.is_some()).map(Kind::Usage)
+            Usage::check(own, base, &at.field("usage"), overridden).map(Kind::Usage)
         }
         ((None, None, Some(own), None), .., Some(base), _) => {
-            Upstream::check(own, base, &at.field("upstream"), policy.waiting.per_key).map(Kind::Upstream)
+            Upstream::check(own, base, &at.field("upstream"), policy.waiting_per_key, overridden).map(Kind::Upstream)
         }
         ((None, None, None, Some(own)), .., Some(_)) => {
             at.field("concurrency").require("max", own.max.0 > 0, "must be more than 0")?;

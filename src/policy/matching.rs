@@ -15,6 +15,7 @@ use crate::units::sort;
 pub struct Alternative {
     /// The path must fit one of these. The first that it fits gives the captures.
     pub paths: Option<Vec<Template>>,
+    /// Those on captures come last.
     pub conditions: Vec<Condition>,
 }
 
@@ -31,11 +32,7 @@ pub struct Condition {
 }
 
 impl Alternative {
-    /// Whether every path that this alternative matches has a capture called `name`.
-    pub(super) fn captures(&self, name: &str) -> bool {
-        self.paths.as_ref().is_some_and(|paths| paths.iter().all(|path| path.position(name).is_some()))
-    }
-
+    /// The captures that its conditions read.
     pub(super) fn capture_names(&self) -> impl Iterator<Item = &str> {
         self.conditions.iter().filter_map(|condition| match &condition.source {
             Source::Capture(name) => Some(name.as_str()),
@@ -52,7 +49,7 @@ pub(super) fn check(spec: &spec::Match, at: &FieldPath, case_sensitive: bool) ->
         if entries.0.is_empty() {
             return Err(at.field("match").index(index).error("is empty; leave `match` out to match every request"));
         }
-        let mut alternative = Alternative::default();
+        let (mut alternative, mut on_captures) = (Alternative::default(), Vec::new());
         for (source, values) in &entries.0 {
             let values = match values {
                 Either::Short(value) => std::slice::from_ref(value),
@@ -60,7 +57,9 @@ pub(super) fn check(spec: &spec::Match, at: &FieldPath, case_sensitive: bool) ->
             };
             add(&mut alternative, source, values, case_sensitive)
                 .map_err(|cause| at.field("match").index(index).field(source).error(&cause))?;
+            on_captures.extend(alternative.conditions.pop_if(|it| matches!(it.source, Source::Capture(_))));
         }
+        alternative.conditions.append(&mut on_captures);
         alternatives.push(alternative);
     }
     Ok(alternatives)

@@ -5,6 +5,7 @@ mod error;
 mod kind;
 mod limit;
 mod matching;
+mod name;
 mod path;
 mod rule;
 mod services;
@@ -18,11 +19,14 @@ pub use error::{FieldPath, PolicyError, Step};
 pub use kind::{Bucket, Kind, Pace, Pressure, Upstream, Usage};
 pub use limit::{Cost, Limit, Override};
 pub use matching::{Alternative, Condition};
-pub use path::{NormalPath, Segment, Template, lower_case};
+use name::{NAME_RULE, is_name};
+pub use path::{NormalPath, Place, Segment, Template, lower_case};
 pub use rule::{Response, Rule};
 pub use services::{Alerts, Fleet, Status};
 pub use source::Source;
 pub use spec::{Dialect, FilterState, OnFailure, OnMissingKey};
+
+use crate::units::ranked;
 
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -53,13 +57,6 @@ pub struct Waiting {
     pub bytes: u64,
 }
 
-const NAME_RULE: &str = "a name is 1 to 64 letters, digits, - and _";
-
-/// Names become parts of stat names, which are split at dots.
-fn is_name(text: &str) -> bool {
-    (1..=64).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
-}
-
 impl Policy {
     /// Reads a plugin's configuration: JSON, or a binary `google.protobuf.Struct`.
     pub fn load(bytes: &[u8]) -> Result<Self, PolicyError> {
@@ -74,8 +71,7 @@ impl Policy {
     }
 
     pub fn limit_named(&self, name: &str) -> Option<(usize, &Limit)> {
-        let index = self.limits.binary_search_by(|limit| limit.name.as_str().cmp(name)).ok()?;
-        Some((index, self.limits.get(index)?))
+        limit::named(&self.limits, name)
     }
 
     fn check(spec: &spec::Policy) -> Checked<Self> {
@@ -83,17 +79,24 @@ impl Policy {
         let mut policy = Self::check_settings(spec, &at)?;
         let limits = spec.limits.iter().flat_map(|limits| &limits.0);
         at.at_most("limits", limits.clone().count(), 2_000)?;
-        policy.limits = limits.map(|(name, limit)| Limit::check(name, limit, &policy)).collect::<Checked<_>>()?;
+        let settings = limit::Settings {
+            shadow: policy.shadow,
+            has_fleet: policy.fleet.is_some(),
+            ipv6_prefix: policy.ipv6_prefix,
+            case_sensitive_paths: policy.case_sensitive_paths,
+            waiting_per_key: policy.waiting.per_key,
+        };
+        policy.limits = limits.map(|(name, limit)| Limit::check(name, limit, &settings)).collect::<Checked<_>>()?;
         policy.rules = match &spec.rules {
             Some(rules) => {
                 at.require("rules", !rules.is_empty(), "is empty; leave it out to apply every limit to every request")?;
                 at.at_most("rules", rules.len(), 10_000)?;
-                let rule = |(index, rule)| Rule::check(index, rule, &policy);
+                let rule = |(index, rule)| Rule::check(index, rule, &policy.limits, policy.case_sensitive_paths);
                 rules.iter().enumerate().map(rule).collect::<Checked<_>>()?
             }
             None => {
                 at.require("limits", !policy.limits.is_empty(), "a policy needs at least one limit or rule")?;
-                vec![Rule::for_everything(&policy)?]
+                vec![Rule::for_everything(&policy.limits)?]
             }
         };
         policy.check_pools()?;
@@ -147,13 +150,17 @@ impl Policy {
     }
 
     /// Usage can only be added up over one window.
-    fn check_pools(&self) -> Checked<()> {
-        let pooled = self.limits.iter().filter_map(|limit| match &limit.kind {
-            Kind::Usage(usage) => Some((&limit.name, usage.pressure.as_ref()?.pool.as_ref()?, usage.window)),
+    fn check_pools<'a>(&'a self) -> Checked<()> {
+        let pool = |limit: &'a Limit| match &limit.kind {
+            Kind::Usage(usage) => Some((usage.pressure.as_ref()?.pool.as_ref()?, &limit.name, usage.window)),
             _ => None,
-        });
-        for (name, pool, window) in pooled.clone() {
-            if let Some((other, ..)) = pooled.clone().find(|other| other.1 == pool && other.2 != window) {
+        };
+        let pooled: Vec<_> = self.limits.iter().filter_map(pool).collect();
+        for members in ranked(pooled.iter().map(|it| it.0.as_bytes())).chunk_by(|a, b| a.0 == b.0) {
+            let mut members = members.iter().filter_map(|it| pooled.get(it.1));
+            if let Some((_, name, window)) = members.next()
+                && let Some((_, other, _)) = members.find(|other| other.2 != *window)
+            {
                 let at = FieldPath::default().field("limits").field(name).field("usage").field("window");
                 return Err(at.error(&format!("differs from that of {other:?}, which is in the same pool")));
             }

@@ -2,6 +2,7 @@
 
 use percent_encoding::percent_decode;
 
+use super::name::is_name;
 use crate::units::same;
 
 const MAX_TEMPLATE_SEGMENTS: usize = 64;
@@ -171,18 +172,13 @@ impl Template {
             };
         };
         let name = inner.strip_prefix('*').unwrap_or(inner);
-        if !super::is_name(name) {
+        if !is_name(name) {
             return Err("a capture's name is letters, digits, - and _");
         }
-        if self.position(name).is_some() {
+        if self.place(name).is_some() {
             return Err("two captures have the same name");
         }
         Ok(if name == inner { Segment::One(name.into()) } else { Segment::Rest(name.into()) })
-    }
-
-    /// The number of the segment that captures `name`.
-    pub fn position(&self, name: &str) -> Option<usize> {
-        self.0.iter().position(|segment| matches!(segment, Segment::One(own) | Segment::Rest(own) if same(own.as_bytes(), name.as_bytes())))
     }
 
     pub fn matches(&self, path: &NormalPath) -> bool {
@@ -197,12 +193,33 @@ impl Template {
         path.ends.len() == self.0.len()
     }
 
+    /// Its captures, by name.
+    pub fn captures(&self) -> impl Iterator<Item = (&str, Place)> {
+        self.0.iter().enumerate().filter_map(|(number, segment)| match segment {
+            Segment::Literal(_) => None,
+            Segment::One(name) => Some((name.as_str(), Place(2 * number as u8))),
+            Segment::Rest(name) => Some((name.as_str(), Place(2 * number as u8 + 1))),
+        })
+    }
+
+    pub fn place(&self, name: &str) -> Option<Place> {
+        self.captures().find(|(own, _)| same(own.as_bytes(), name.as_bytes())).map(|(_, place)| place)
+    }
+
     /// What `name` captures from a path that this template matches.
     pub fn capture<'a>(&self, name: &str, path: &'a NormalPath) -> Option<&'a [u8]> {
-        let position = self.position(name)?;
-        match self.0.get(position)? {
-            Segment::Rest(_) => Some(path.tail(position)),
-            _ => path.segment(position),
-        }
+        Some(self.place(name)?.of(path))
+    }
+}
+
+/// What a capture takes from a path: twice its segment's number, plus one if it takes the rest as well.
+/// In a rule or an override it is under 128.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place(pub u8);
+
+impl Place {
+    pub fn of(self, path: &NormalPath) -> &[u8] {
+        let number = usize::from(self.0 / 2);
+        if self.0 % 2 == 1 { path.tail(number) } else { path.segment(number).unwrap_or_default() }
     }
 }

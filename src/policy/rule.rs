@@ -1,9 +1,8 @@
 //! Checked rules.
 
-use super::Policy;
 use super::error::{Checked, FieldPath, suggestion};
 use super::kind::Kind;
-use super::limit::Limit;
+use super::limit::{self, Limit};
 use super::matching::{self, Alternative};
 use super::spec::{self, Either};
 use crate::units::Amount;
@@ -49,28 +48,31 @@ impl Response {
 
 impl Rule {
     /// The rule of a policy that has none.
-    pub(super) fn for_everything(policy: &Policy) -> Checked<Self> {
+    pub(super) fn for_everything(limits: &[Limit]) -> Checked<Self> {
         let when = vec![Alternative::default()];
-        for limit in &policy.limits {
+        for limit in limits {
             let at = FieldPath::default().field("limits").field(&limit.name);
-            check_captures(limit, &when, &at.field("key"))?;
+            check_captures(limit, Some(&[]), &at.field("key"))?;
             check_fit(limit, Amount::ONE, &at.field("cost"))?;
         }
-        let limits = (0..policy.limits.len()).map(|index| (index, Amount::ONE)).collect();
+        let limits = (0..limits.len()).map(|index| (index, Amount::ONE)).collect();
         Ok(Self { name: "default".into(), when, limits, continues: false, deny: false, response: None })
     }
 
-    pub(super) fn check(index: usize, spec: &spec::Rule, policy: &Policy) -> Checked<Self> {
+    pub(super) fn check(index: usize, spec: &spec::Rule, known: &[Limit], case_sensitive: bool) -> Checked<Self> {
         let at = FieldPath::default().field("rules").index(index);
         let name = spec.name.as_ref().map_or_else(|| at.to_string(), |name| name.0.clone());
         let fits = (1..=128).contains(&name.len()) && !name.contains(char::is_control);
         at.require("name", fits, "must be one line of 1 to 128 bytes")?;
         let when = match &spec.r#match {
-            Some(alternatives) => matching::check(alternatives, &at, policy.case_sensitive_paths)?,
+            Some(alternatives) => matching::check(alternatives, &at, case_sensitive)?,
             None => vec![Alternative::default()],
         };
         for (index, alternative) in when.iter().enumerate() {
-            if let Some(name) = alternative.capture_names().find(|name| !alternative.captures(name)) {
+            let captured = common_captures(std::slice::from_ref(alternative));
+            if let Some(name) =
+                alternative.capture_names().find(|name| captured.as_ref().is_some_and(|it| !it.contains(name)))
+            {
                 let at = at.field("match").index(index).field(&format!("path:{name}"));
                 return Err(at.error(&format!("needs a `path` beside it that captures {{{name}}}")));
             }
@@ -84,7 +86,8 @@ impl Rule {
         )?;
         let entries = spec.limits.as_deref().unwrap_or_default();
         at.at_most("limits", entries.len(), 64)?;
-        let limit = |(index, entry)| check_entry(entry, &when, policy, &at.field("limits").index(index));
+        let captured = common_captures(&when);
+        let limit = |(index, entry)| check_entry(entry, captured.as_deref(), known, &at.field("limits").index(index));
         let limits = entries.iter().enumerate().map(limit).collect::<Checked<_>>()?;
         Ok(Self { name, when, limits, continues, deny, response: Response::check(spec.response.as_ref(), &at)? })
     }
@@ -92,30 +95,43 @@ impl Rule {
 
 fn check_entry(
     entry: &Either<spec::Text, spec::Weighted>,
-    when: &[Alternative],
-    policy: &Policy,
+    captured: Option<&[&str]>,
+    limits: &[Limit],
     at: &FieldPath,
 ) -> Checked<(usize, Amount)> {
     let (name, weight) = match entry {
         Either::Short(name) => (&name.0, None),
         Either::Long(entry) => (&entry.name.0, entry.weight.map(|weight| weight.0)),
     };
-    let Some((index, limit)) = policy.limit_named(name) else {
-        let known: Vec<&str> = policy.limits.iter().map(|limit| limit.name.as_str()).collect();
+    let Some((index, limit)) = limit::named(limits, name) else {
+        let known: Vec<&str> = limits.iter().map(|limit| limit.name.as_str()).collect();
         return Err(at.error(&format!("there is no limit called {name:?}; {}", suggestion(name, &known))));
     };
     let weight = weight.unwrap_or(Amount::ONE);
     at.require("weight", weight > Amount::ZERO, "must be more than 0")?;
     let has_cost = matches!(limit.kind, Kind::Bucket(_) | Kind::Usage(_));
     at.require("weight", has_cost || weight == Amount::ONE, "applies only to `bucket` and `usage`")?;
-    check_captures(limit, when, at)?;
+    check_captures(limit, captured, at)?;
     check_fit(limit, weight, &if weight == Amount::ONE { at.clone() } else { at.field("weight") })?;
     Ok((index, weight))
 }
 
-fn check_captures(limit: &Limit, when: &[Alternative], at: &FieldPath) -> Checked<()> {
-    let uncaptured = |name: &&str| !when.iter().all(|alternative| alternative.captures(name));
-    match limit.needed_captures().find(uncaptured) {
+/// The names that are captured whichever path of whichever alternative matches. `None` stands for
+/// every name, when there is no path that could match.
+fn common_captures(when: &[Alternative]) -> Option<Vec<&str>> {
+    let mut common = None;
+    for alternative in when {
+        let Some(templates) = &alternative.paths else { return Some(Vec::new()) };
+        for template in templates {
+            let names: &mut Vec<_> = common.get_or_insert_with(|| template.captures().map(|it| it.0).collect());
+            names.retain(|name| template.place(name).is_some());
+        }
+    }
+    common
+}
+
+fn check_captures(limit: &Limit, captured: Option<&[&str]>, at: &FieldPath) -> Checked<()> {
+    match limit.needed_captures().find(|name| captured.is_some_and(|it| !it.contains(name))) {
         Some(name) => Err(at.error(&format!(
             "limit {:?} has path:{name} in its key, so every path of its rule must capture {{{name}}}",
             limit.name
@@ -126,6 +142,9 @@ fn check_captures(limit: &Limit, when: &[Alternative], at: &FieldPath) -> Checke
 
 fn check_fit(limit: &Limit, weight: Amount, at: &FieldPath) -> Checked<()> {
     let cost = limit.cost.estimate.times(weight);
+    if !matches!(&limit.strictest, Kind::Bucket(smallest) if cost > smallest.capacity) {
+        return Ok(());
+    }
     for kind in limit.variants() {
         if let Kind::Bucket(bucket) = kind
             && cost > bucket.capacity

@@ -1,6 +1,7 @@
 //! The checked settings of what the filter serves and calls besides the requests it limits.
 
 use super::error::{Checked, FieldPath};
+use super::name::is_name;
 use super::path::{NormalPath, Segment, Template};
 use super::source::Source;
 use super::spec::{self, OnFailure};
@@ -83,8 +84,8 @@ impl Fleet {
         at.require("cluster", !spec.cluster.0.is_empty(), "is empty")?;
         // The value is not echoed, in case it is the secret itself.
         let variable = "must be the name of an environment variable";
-        at.require("secret_env", super::is_name(&spec.secret_env.0), variable)?;
-        at.require("password_env", spec.password_env.as_ref().is_none_or(|name| super::is_name(&name.0)), variable)?;
+        at.require("secret_env", is_name(&spec.secret_env.0), variable)?;
+        at.require("password_env", spec.password_env.as_ref().is_none_or(|name| is_name(&name.0)), variable)?;
         at.require(
             "password_env",
             spec.username.is_none() || spec.password_env.is_some(),

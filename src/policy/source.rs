@@ -76,6 +76,25 @@ impl Source {
         text.split('|').map(Self::parse).collect()
     }
 
+    /// The two halves of its spelling in a policy. Table names are hashed from it, so it must never change.
+    pub fn spelling(&self) -> [&str; 2] {
+        match self {
+            Self::Ip => ["ip", ""],
+            Self::Method => ["method", ""],
+            Self::Host => ["host", ""],
+            Self::Path => ["path", ""],
+            Self::Peer => ["peer", ""],
+            Self::Route => ["route", ""],
+            Self::IpHeader(name) => ["ip:", name],
+            Self::Capture(name) => ["path:", name],
+            Self::Header(name) => ["header:", name],
+            Self::Query(name) => ["query:", name],
+            Self::Cookie(name) => ["cookie:", name],
+            Self::Jwt(name) => ["jwt:", name],
+            Self::Property(name) => ["property:", name],
+        }
+    }
+
     pub fn is_address(&self) -> bool {
         matches!(self, Self::Ip | Self::IpHeader(_))
     }
@@ -91,24 +110,8 @@ pub(super) fn header_name(name: &str) -> Result<String, String> {
     Ok(name.to_ascii_lowercase())
 }
 
-/// The spelling in a policy. Table names are hashed from it, so it must never change.
 impl fmt::Display for Source {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, name) = match self {
-            Self::Ip => ("ip", ""),
-            Self::Method => ("method", ""),
-            Self::Host => ("host", ""),
-            Self::Path => ("path", ""),
-            Self::Peer => ("peer", ""),
-            Self::Route => ("route", ""),
-            Self::IpHeader(name) => ("ip:", name.as_str()),
-            Self::Capture(name) => ("path:", name.as_str()),
-            Self::Header(name) => ("header:", name.as_str()),
-            Self::Query(name) => ("query:", name.as_str()),
-            Self::Cookie(name) => ("cookie:", name.as_str()),
-            Self::Jwt(name) => ("jwt:", name.as_str()),
-            Self::Property(name) => ("property:", name.as_str()),
-        };
-        write!(out, "{kind}{name}")
+        self.spelling().iter().try_for_each(|half| out.write_str(half))
     }
 }

@@ -52,8 +52,9 @@ fn the_index_finds_the_rules_that_a_scan_finds() {
             let sent = request(&random);
             let headers = Vec::from_iter(sent.headers.iter());
             let request = Request::new(&policy, &headers, &sent);
-            let holds =
-                |at: &usize| policy.rules[*at].when.iter().any(|it| matcher::matches(it, &request, None).is_some());
+            let holds = |at: &usize| {
+                policy.rules[*at].when.iter().any(|it| matcher::matches(it, None, &request, None).is_some())
+            };
             let scanned = Vec::from_iter((0..policy.rules.len()).filter(holds));
             assert_eq!(classifier.classify(&request).rules.as_slice(), scanned, "seed {seed}: {sent:?}");
             matched += scanned.len();
@@ -75,7 +76,8 @@ fn among_a_thousand_rules_a_request_is_offered_only_its_own() {
         let rules = Value::from_iter((0..1_000).map(|at| json!({"match": [form(at)], "deny": true})));
         let policy = Rc::new(load(&json!({"rules": rules})));
         let classifier = Classifier::new(policy.clone(), Secret::PUBLIC);
-        assert_eq!(classifier.rules.candidates(&Request::new(&policy, &headers, &sent)).as_ref(), [(700, 0)]);
+        let offered = classifier.rules.candidates(&Request::new(&policy, &headers, &sent));
+        assert_eq!(Vec::from_iter(offered.iter().map(|it| (it.owner, it.alternative))), [(700, 0)]);
     }
 }
 

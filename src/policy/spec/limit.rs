@@ -2,7 +2,12 @@
 
 use serde_json::Value;
 
-use super::{Checked, Count, Duration, Either, Match, Mode, Number, Read, Text, read};
+use super::read::{self, Named, Read};
+use super::scalars::{Count, Duration, Either, Number, Text};
+use crate::policy::error::Checked;
+
+/// Alternatives. Each maps sources to a value or a list of values, and all its entries must hold.
+pub type Match = Vec<Named<Either<Text, Vec<Text>>>>;
 
 maps! {
     /// A limit has exactly one of `bucket`, `usage`, `upstream` and `concurrency`.
@@ -130,6 +135,9 @@ maps! {
 }
 
 words! {
+    /// In shadow mode a limit counts what it would have done, and does nothing.
+    Mode { Enforce = "enforce", Shadow = "shadow" }
+
     /// What to do when a part of the key is missing: count it as one value, pass, or answer 400.
     OnMissingKey { Shared = "shared", Skip = "skip", Reject = "reject" }
 

@@ -4,45 +4,8 @@ use serde_json::Value;
 
 use super::error::Checked;
 
-/// Declares maps of the policy format: unknown fields are refused, and the schema is derived.
-macro_rules! maps {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty,)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Debug)]
-        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(deny_unknown_fields))]
-        pub struct $name { $($(#[$meta])* pub $field: $type,)* }
-
-        impl Read for $name {
-            fn read(value: &Value) -> Checked<Self> {
-                let map = read::fields(value, &[$(stringify!($field),)*])?;
-                Ok(Self { $($field: read::field(map, stringify!($field))?,)* })
-            }
-        }
-    )*};
-}
-
-/// Declares the fields that take one of a few words.
-macro_rules! words {
-    ($($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename_all = "kebab-case"))]
-        pub enum $name { $($variant,)* }
-
-        impl $name {
-            pub fn word(self) -> &'static str {
-                match self { $(Self::$variant => $word,)* }
-            }
-        }
-
-        impl Read for $name {
-            fn read(value: &Value) -> Checked<Self> {
-                read::word(value, &[$($word,)*], &[$(Self::$variant,)*])
-            }
-        }
-    )*};
-}
-
+#[macro_use]
+mod declare;
 mod limit;
 mod read;
 mod scalars;
@@ -51,9 +14,6 @@ pub use limit::*;
 pub use read::Named;
 pub(super) use read::Read;
 pub use scalars::*;
-
-/// Alternatives. Each maps sources to a value or a list of values, and all its entries must hold.
-pub type Match = Vec<Named<Either<Text, Vec<Text>>>>;
 
 maps! {
     /// A Tidegate policy.
@@ -173,9 +133,6 @@ maps! {
 }
 
 words! {
-    /// In shadow mode a limit counts what it would have done, and does nothing.
-    Mode { Enforce = "enforce", Shadow = "shadow" }
-
     /// A family of headers and refusal bodies.
     Dialect {
         XRatelimit = "x-ratelimit",

@@ -5,6 +5,7 @@
 use serde_json::{Map, Value};
 
 use crate::policy::error::{Checked, FieldPath, PolicyError, Step, suggestion};
+use crate::units::{decimal, ranked};
 
 pub(in crate::policy) trait Read: Sized {
     /// An error's path starts at `value`.
@@ -16,13 +17,23 @@ pub(in crate::policy) trait Read: Sized {
     }
 }
 
+/// Any leaf, as text.
+pub(super) fn text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) if number.is_f64() => number.as_f64().map(decimal),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
 pub(super) fn expected(what: &str, value: &Value) -> PolicyError {
     let found = match value {
         // A field left blank is a slip. Taken as absent, a blank `match` would match everything.
         Value::Null => return FieldPath::default().error("has no value"),
         Value::Array(_) => "a list".to_owned(),
         Value::Object(_) => "a map".to_owned(),
-        leaf => format!("{:?}", super::scalars::text(leaf).unwrap_or_default().chars().take(40).collect::<String>()),
+        leaf => format!("{:?}", text(leaf).unwrap_or_default().chars().take(40).collect::<String>()),
     };
     FieldPath::default().error(&format!("expected {what}, not {found}"))
 }
@@ -50,15 +61,28 @@ pub(super) fn fields<'a>(value: &'a Value, known: &[&str]) -> Checked<&'a Map<St
 
 #[inline(never)]
 pub(super) fn field<T: Read>(map: &Map<String, Value>, name: &str) -> Checked<T> {
-    match map.get(plain(name)) {
-        Some(value) => T::read(value).map_err(|error| under(Step::Field(plain(name).into()), error)),
-        None => FieldPath::default().needed(plain(name), T::absent()),
+    match value_of(map, name) {
+        Some(value) => T::read(value).map_err(|error| in_field(name, Some(error))),
+        None => T::absent().ok_or_else(|| in_field(name, None)),
     }
+}
+
+// These two stay out of `field`, of which the module has a copy for each type.
+
+#[inline(never)]
+fn value_of<'a>(map: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+    map.get(plain(name))
+}
+
+/// An error inside a field, or else that it is missing.
+#[inline(never)]
+fn in_field(name: &str, error: Option<PolicyError>) -> PolicyError {
+    under(Step::Field(plain(name).into()), error.unwrap_or_else(|| FieldPath::default().error("is required")))
 }
 
 /// Which of the `known` words a value is.
 pub(super) fn word<T: Copy>(value: &Value, known: &[&str], meanings: &[T]) -> Checked<T> {
-    let word = super::scalars::text(value).ok_or_else(|| expected("a word", value))?;
+    let word = text(value).ok_or_else(|| expected("a word", value))?;
     let meaning = known.iter().position(|name| *name == word).and_then(|at| meanings.get(at));
     meaning
         .copied()
@@ -95,13 +119,18 @@ impl<T: Read> Read for Vec<T> {
 #[derive(Clone, Debug)]
 pub struct Named<T>(pub Vec<(String, T)>);
 
+/// A program that links this library may have made JSON maps keep their order, so this sorts them.
+fn by_name(value: &Value) -> Checked<Vec<(&String, &Value)>> {
+    let entries: Vec<_> = value.as_object().ok_or_else(|| expected("a map", value))?.iter().collect();
+    Ok(ranked(entries.iter().map(|it| it.0.as_bytes())).iter().filter_map(|it| entries.get(it.1).copied()).collect())
+}
+
 impl<T: Read> Read for Named<T> {
     fn read(value: &Value) -> Checked<Self> {
         let mut entries = Vec::new();
-        for (name, item) in value.as_object().ok_or_else(|| expected("a map", value))? {
+        for (name, item) in by_name(value)? {
             let item = T::read(item).map_err(|error| under(Step::Field(name.clone()), error))?;
-            // A program that links this library may have made JSON maps keep their order.
-            entries.insert(entries.partition_point(|(other, _)| other < name), (name.clone(), item));
+            entries.push((name.clone(), item));
         }
         Ok(Self(entries))
     }

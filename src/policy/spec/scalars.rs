@@ -3,9 +3,9 @@
 
 use serde_json::Value;
 
-use super::read::{Read, expected};
+use super::read::{Read, expected, text};
 use crate::policy::error::Checked;
-use crate::units::{Amount, Span, decimal};
+use crate::units::{Amount, Span};
 
 /// Text, which may also be written as a number or a boolean.
 #[derive(Clone, Debug)]
@@ -34,16 +34,6 @@ pub enum Either<S, L> {
 impl<S: Read, L: Read> Read for Either<S, L> {
     fn read(value: &Value) -> Checked<Self> {
         if text(value).is_some() { S::read(value).map(Self::Short) } else { L::read(value).map(Self::Long) }
-    }
-}
-
-/// Any leaf, as text.
-pub(super) fn text(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.clone()),
-        Value::Number(number) if number.is_f64() => number.as_f64().map(decimal),
-        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
-        _ => None,
     }
 }
 

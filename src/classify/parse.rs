@@ -1,0 +1,117 @@
+//! The parts of a request that have a syntax. Each takes one pass.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, SocketAddrV6};
+
+use percent_encoding::percent_decode;
+
+use crate::units::{same, sort};
+
+/// The headers, the query's parameters or the cookies, sorted by name.
+pub(super) struct Pairs<'a>(Vec<Pair<'a>>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Pair<'a> {
+    name: Cow<'a, [u8]>,
+    position: usize,
+    /// As it was sent.
+    pub value: &'a [u8],
+}
+
+impl<'a> Pairs<'a> {
+    pub fn new(sent: &mut dyn Iterator<Item = (Cow<'a, [u8]>, &'a [u8])>) -> Self {
+        let mut pairs = Vec::new();
+        for (name, value) in sent {
+            pairs.push(Pair { name, position: pairs.len(), value });
+        }
+        sort(&mut pairs);
+        Self(pairs)
+    }
+
+    pub fn of_query(target: &'a [u8]) -> Self {
+        let query = split_once(split_once(target, b'#').0, b'?').1;
+        let pairs = query.split(|byte| *byte == b'&').map(|pair| split_once(pair, b'='));
+        Self::new(&mut pairs.filter(|pair| !pair.1.is_empty()).map(|(name, value)| (query_text(name), value)))
+    }
+
+    pub fn of_cookies(headers: &[(&[u8], &'a [u8])]) -> Self {
+        let lines = headers.iter().filter(|(name, _)| same(name, b"cookie"));
+        let pairs = lines.flat_map(|line| line.1.split(|byte| *byte == b';')).map(|pair| split_once(pair, b'='));
+        Self::new(&mut pairs.map(|(name, value)| (name.trim_ascii().into(), value)))
+    }
+
+    /// In the order in which they were sent.
+    pub fn named(&self, name: &str) -> &[Pair<'a>] {
+        let rest = self.0.get(self.0.partition_point(|pair| *pair.name < *name.as_bytes())..).unwrap_or_default();
+        rest.get(..rest.partition_point(|pair| same(&pair.name, name.as_bytes()))).unwrap_or_default()
+    }
+}
+
+pub(super) fn query_text(text: &[u8]) -> Cow<'_, [u8]> {
+    if !text.contains(&b'+') {
+        return percent_decode(text).into();
+    }
+    let spaced: Vec<u8> = text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
+    percent_decode(&spaced).collect::<Vec<u8>>().into()
+}
+
+pub(super) fn cookie_text(text: &[u8]) -> Cow<'_, [u8]> {
+    let text = text.trim_ascii();
+    percent_decode(text.strip_prefix(b"\"").and_then(|text| text.strip_suffix(b"\"")).unwrap_or(text)).into()
+}
+
+/// The bytes before and after the first `separator`. Without one, all come before.
+fn split_once(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
+    let mut halves = bytes.splitn(2, |byte| *byte == separator);
+    (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
+}
+
+/// The address in the last entry of a list.
+pub(super) fn last_address(list: &[u8]) -> Option<IpAddr> {
+    address(list.rsplit(|byte| *byte == b',').next()?)
+}
+
+/// An address, which may have a port or brackets.
+pub(super) fn address(text: &[u8]) -> Option<IpAddr> {
+    let text = text.trim_ascii();
+    ipv4(text).or_else(|| ipv6_or_bracketed(text))
+}
+
+/// `1.2.3.4` or `1.2.3.4:5`, in a fraction of the standard parser's time.
+fn ipv4(text: &[u8]) -> Option<IpAddr> {
+    let (mut rest, mut octets) = (text, [0; 4]);
+    for (index, octet) in octets.iter_mut().enumerate() {
+        if index > 0 {
+            let [b'.', after @ ..] = rest else { return None };
+            rest = after;
+        }
+        let [first @ b'0'..=b'9', after @ ..] = rest else { return None };
+        (*octet, rest) = (first - b'0', after);
+        // A leading zero is followed by no digit.
+        while let ([digit @ b'0'..=b'9', after @ ..], 1..) = (rest, *octet) {
+            (*octet, rest) = (octet.checked_mul(10)?.checked_add(digit - b'0')?, after);
+        }
+    }
+    let next = |port: u32, byte: &u8| Some(10 * port + char::from(*byte).to_digit(10)?).filter(|port| *port < 1 << 16);
+    match rest {
+        [] => Some(octets.into()),
+        [b':', port @ ..] if !port.is_empty() => port.iter().try_fold(0, next).map(|_| octets.into()),
+        _ => None,
+    }
+}
+
+#[inline(never)]
+fn ipv6_or_bracketed(text: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(text).ok()?;
+    let bare = |_| text.trim_start_matches('[').trim_end_matches(']').parse();
+    Some(text.parse::<SocketAddrV6>().map(|socket| IpAddr::V6(*socket.ip())).or_else(bare).ok()?.to_canonical())
+}
+
+/// An authority without its port or final dot.
+pub(super) fn host(authority: &[u8]) -> &[u8] {
+    let name = match authority.iter().position(|byte| *byte == b']').filter(|_| authority.starts_with(b"[")) {
+        Some(end) => authority.get(..=end).unwrap_or_default(),
+        None => split_once(authority, b':').0,
+    };
+    name.strip_suffix(b".").unwrap_or(name)
+}
