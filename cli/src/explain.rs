@@ -13,6 +13,8 @@ use tidegate::policy::{FilterState, Kind, Policy};
 use tidegate::report::outcome_stat;
 use tidegate::sim::{Exchange, Property, Proxy, Request, Response, Stage};
 use tidegate::units::{Span, Time};
+use url::Position::{AfterPort, AfterQuery, BeforeHost, BeforePath};
+use url::Url;
 
 use crate::input::Document;
 use crate::text::{self, assignment};
@@ -32,8 +34,8 @@ pub struct Options {
     #[arg(value_parser = method)]
     method: String,
     /// A whole URL, or a path
-    #[arg(value_parser = url)]
-    url: String,
+    #[arg(value_parser = Target::parse)]
+    url: Target,
     /// A request header; may be repeated
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE", value_parser = header)]
     headers: Vec<(String, String)>,
@@ -65,8 +67,25 @@ fn method(text: &str) -> Result<String, &'static str> {
     is_word.then(|| text.to_ascii_uppercase()).ok_or("expected a method, such as GET")
 }
 
-fn url(text: &str) -> Result<String, &'static str> {
-    (text.starts_with('/') || text.contains("://")).then(|| text.into()).ok_or("expected https://HOST/PATH, or /PATH")
+#[derive(Clone)]
+struct Target {
+    authority: String,
+    /// With the query.
+    path: String,
+}
+
+impl Target {
+    /// A URL is sent as a client would send it, and a path alone as it is written.
+    fn parse(text: &str) -> Result<Self, String> {
+        const EXPECTED: &str = "expected https://HOST/PATH, or /PATH";
+        if text.starts_with('/') {
+            return Ok(Self { authority: "localhost".into(), path: text.into() });
+        }
+        let url = Url::parse(text).map_err(|error| format!("{error}; {EXPECTED}"))?;
+        let (authority, path) = (&url[BeforeHost..AfterPort], &url[BeforePath..AfterQuery]);
+        let path = format!("/{}", path.strip_prefix('/').unwrap_or(path));
+        url.has_host().then(|| Self { authority: authority.into(), path }).ok_or(EXPECTED.into())
+    }
 }
 
 fn header(text: &str) -> Result<(String, String), &'static str> {
@@ -106,10 +125,8 @@ struct Applied {
 
 impl Options {
     fn request(&self, policy: &Policy) -> Request {
-        let (authority, path) = offline::split_url(self.url.as_bytes());
-        let path = [if path.starts_with(b"/") { &b""[..] } else { b"/" }, path].concat();
-        let mut request = Request::new(&self.method, path).address(&self.ip.to_string());
-        request.headers.add(":authority", authority.unwrap_or(b"localhost"));
+        let mut request = Request::new(&self.method, &self.url.path).address(&self.ip.to_string());
+        request.headers.add(":authority", &self.url.authority);
         for (name, value) in &self.headers {
             if name == "host" { request.headers.set(":authority", value) } else { request.headers.add(name, value) }
         }

@@ -6,6 +6,7 @@ mod input;
 mod log;
 mod needs;
 mod offline;
+mod template;
 mod text;
 
 pub mod check;

@@ -21,11 +21,3 @@ pub fn attribute_value(text: &[u8]) -> attribute::Value {
     let element = |item: &Value| item.as_str().map_or_else(|| item.to_string().as_str().into(), Into::into);
     attribute::Value::List(list.iter().map(element).collect())
 }
-
-/// The authority and the rest of a URL. A path alone has no authority.
-pub fn split_url(target: &[u8]) -> (Option<&[u8]>, &[u8]) {
-    let scheme = if target.starts_with(b"/") { None } else { memchr::memmem::find(target, b"://") };
-    let Some(rest) = scheme.map(|end| &target[end + 3..]) else { return (None, target) };
-    let (authority, path) = rest.split_at(memchr::memchr3(b'/', b'?', b'#', rest).unwrap_or(rest.len()));
-    (authority.rsplit(|byte| *byte == b'@').next(), path)
-}

@@ -2,8 +2,8 @@
 
 use tidegate::policy::{FieldPath, Policy};
 
+use super::document::{self, Document, Finding};
 use super::yaml::{Node, Place, Syntax};
-use super::{Document, Finding};
 
 /// Top-level fields that no policy has, and that other files do.
 const FOREIGN: [&str; 7] =
@@ -91,6 +91,14 @@ impl Document {
         };
         Err(self.finding(place, "no-policy", cause))
     }
+
+    /// For the commands that work on one policy.
+    pub fn only_policy(&self) -> Result<(Found<'_>, Policy), Finding> {
+        let [found] = <[Found<'_>; 1]>::try_from(self.policies()?).map_err(|all| {
+            self.finding(None, "several-policies", &format!("has {} policies; put one in a file of its own", all.len()))
+        })?;
+        found.load(self).map(|policy| (found, policy))
+    }
 }
 
 impl Found<'_> {
@@ -114,8 +122,10 @@ impl Found<'_> {
 
     /// The policy as a tree, with its places in the JSON if it is written as a string.
     pub fn tree(&self) -> Node {
-        let inner =
-            self.node.as_text().and_then(|json| super::parse(json.trim_start_matches('\u{feff}'), Syntax::Json).ok());
+        let inner = self
+            .node
+            .as_text()
+            .and_then(|json| document::parse(json.trim_start_matches('\u{feff}'), Syntax::Json).ok());
         inner.and_then(|mut roots| roots.pop()).unwrap_or_else(|| self.node.clone())
     }
 

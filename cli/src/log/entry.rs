@@ -118,7 +118,7 @@ impl Parser {
 
     /// Works out what Envoy would have: the path and host of an absolute URL, and the client's address.
     fn resolve(&mut self, row: &mut Row<'_>) {
-        if let (Some(host), path) = offline::split_url(row.get(PATH).unwrap_or_default()) {
+        if let (Some(host), path) = split_target(row.get(PATH).unwrap_or_default()) {
             let (host, path) = (host.to_vec(), [b"/", path.strip_prefix(b"/").unwrap_or(path)].concat());
             row.set(HOST, host);
             row.set(PATH, path);
@@ -155,6 +155,14 @@ impl Parser {
         }
         Ok(self.last_time.1)
     }
+}
+
+/// The authority, if any, and the rest of a request's target. A URL parser would tidy the bytes that the filter must see.
+fn split_target(target: &[u8]) -> (Option<&[u8]>, &[u8]) {
+    let scheme = if target.starts_with(b"/") { None } else { memchr::memmem::find(target, b"://") };
+    let Some(rest) = scheme.map(|end| &target[end + 3..]) else { return (None, target) };
+    let (authority, path) = rest.split_at(memchr::memchr3(b'/', b'?', b'#', rest).unwrap_or(rest.len()));
+    (authority.rsplit(|byte| *byte == b'@').next(), path)
 }
 
 fn without_port(address: &[u8]) -> &[u8] {

@@ -1,63 +1,70 @@
-//! Servers named on the command line, and the Envoy clusters that reach them.
+//! Servers named on the command line.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
-use super::write::{fill, quoted};
+use serde::Serialize;
+use url::{Host, Position, Url};
 
-#[derive(Clone, Debug)]
+/// Each with its usual port, and whether it means TLS.
+const SCHEMES: [(&str, u16, bool); 4] =
+    [("http", 80, false), ("https", 443, true), ("redis", 6379, false), ("rediss", 6379, true)];
+const EXPECTED: &str = "expected HOST:PORT, or a URL with no path and no password";
+
+#[derive(Clone, Debug, Serialize)]
 pub struct Endpoint {
+    /// An IPv6 address has no brackets.
     pub host: String,
-    pub port: u16,
-    pub tls: bool,
+    is_address: bool,
+    port: u16,
+    tls: bool,
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), is_address: true, port: address.port(), tls: false }
+    }
 }
 
 impl Endpoint {
     pub fn loopback(port: u16) -> Self {
-        Self { host: "127.0.0.1".into(), port, tls: false }
+        SocketAddr::from(([127, 0, 0, 1], port)).into()
     }
 
     /// Reads `HOST:PORT`, or a URL without a path.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (scheme, authority) = text.split_once("://").unwrap_or(("", text));
-        let (usual_port, tls) = match scheme {
-            "" => (None, false),
-            "http" => (Some(80), false),
-            "https" => (Some(443), true),
-            "redis" => (Some(6379), false),
-            "rediss" => (Some(6379), true),
-            _ => return Err("the scheme must be http, https, redis or rediss".into()),
-        };
-        let authority = authority.strip_suffix('/').unwrap_or(authority);
-        let (host, port) = match authority.rsplit_once(':').filter(|_| !authority.ends_with(']')) {
-            Some((host, port)) => (host, port.parse().ok()),
-            None => (authority, usual_port),
-        };
-        let is_name = !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        let address =
-            host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).filter(|it| it.parse::<IpAddr>().is_ok());
-        match (address.or(is_name.then_some(host)), port) {
-            (Some(host), Some(port)) => Ok(Self { host: host.to_ascii_lowercase(), port, tls }),
-            _ => Err("expected HOST:PORT, or a URL with no path and no password".into()),
+        let is_url = text.contains("://");
+        let url = url(&if is_url { text.into() } else { format!("tcp://{text}") })?;
+        if !matches!(&url[Position::BeforePath..], "" | "/") {
+            return Err(EXPECTED.into());
         }
+        if is_url { Self::by_scheme(&url) } else { Self::new(&url, url.port().ok_or(EXPECTED)?, false) }
     }
 
-    /// `{address: …, port_value: …}`
-    pub fn socket_address(&self) -> String {
-        let host = if self.host.contains(':') { quoted(&self.host) } else { self.host.clone() };
-        format!("{{address: {host}, port_value: {}}}", self.port)
+    /// The server of a URL that may have a path.
+    pub fn serving(text: &str) -> Result<Self, String> {
+        Self::by_scheme(&url(text)?)
     }
 
-    /// The fields of a cluster. `extra` is more of them.
-    pub fn cluster(&self, name: &str, extra: &str, trusted_ca: &str) -> String {
-        let is_address = self.host.parse::<IpAddr>().is_ok();
-        let discovery = if is_address { "" } else { "type: LOGICAL_DNS\ndns_lookup_family: V4_PREFERRED" };
-        let (host, trusted_ca) = (quoted(&self.host), quoted(trusted_ca));
-        let (sni, san) = if is_address { (String::new(), "IP_ADDRESS") } else { (format!("sni: {host}"), "DNS") };
-        let holes = [("sni", sni.as_str()), ("san", san), ("host", &host), ("trusted_ca", &trusted_ca)];
-        let tls = if self.tls { fill(include_str!("templates/tls.txt"), &holes) } else { String::new() };
-        let (name, address) = (quoted(name), self.socket_address());
-        let holes =
-            [("name", &*name), ("discovery", discovery), ("extra", extra), ("address", &address), ("tls", &tls)];
-        fill(include_str!("templates/cluster.txt"), &holes)
+    fn by_scheme(url: &Url) -> Result<Self, String> {
+        let scheme = SCHEMES.into_iter().find(|(name, ..)| *name == url.scheme());
+        let (_, usual_port, tls) = scheme.ok_or("the scheme must be http, https, redis or rediss")?;
+        Self::new(url, url.port().unwrap_or(usual_port), tls)
     }
+
+    fn new(url: &Url, port: u16, tls: bool) -> Result<Self, String> {
+        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        // `Url` itself finds an IPv4 address, and lowers the case of a name, only under the web's schemes.
+        let (host, is_address) = match url.host_str().map(Host::parse) {
+            _ if !url.username().is_empty() || url.password().is_some() => return Err(EXPECTED.into()),
+            Some(Ok(Host::Domain(name))) if is_name(&name) => (name, false),
+            Some(Ok(Host::Ipv4(address))) => (address.to_string(), true),
+            Some(Ok(Host::Ipv6(address))) => (address.to_string(), true),
+            _ => return Err(EXPECTED.into()),
+        };
+        Ok(Self { host, is_address, port, tls })
+    }
+}
+
+fn url(text: &str) -> Result<Url, String> {
+    Url::parse(text).map_err(|error| format!("{error}; {EXPECTED}"))
 }

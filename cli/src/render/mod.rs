@@ -1,15 +1,17 @@
 //! `tidegate render`: a policy inside a ready Envoy config or Kubernetes manifest.
+//!
+//! The text is all in `templates/`. The code here works out the values that the templates print and test.
 
 mod endpoint;
 mod envoy;
 mod kubernetes;
+mod servers;
 mod write;
 
 use std::path::PathBuf;
 
-use endpoint::Endpoint;
+use minijinja::{Value, context};
 use tidegate::policy::Policy;
-use tidegate::units::Span;
 
 use crate::input::Document;
 use crate::{Report, needs};
@@ -28,15 +30,8 @@ pub struct Options {
     /// What to write
     #[arg(long = "for", value_name = "TARGET")]
     target: Target,
-    /// Redis, for `fleet`: HOST:PORT, or rediss://HOST:PORT for TLS [default: 127.0.0.1:6379]
-    #[arg(long, value_name = "SERVER", value_parser = Endpoint::parse)]
-    redis: Option<Endpoint>,
-    /// Alertmanager, for `alerts`: HOST:PORT or a URL [default: 127.0.0.1:9093]
-    #[arg(long, value_name = "SERVER", value_parser = Endpoint::parse)]
-    alertmanager: Option<Endpoint>,
-    /// The root certificates, on Envoy's machine, for the servers that it reaches over TLS
-    #[arg(long, value_name = "FILE", default_value = "/etc/ssl/certs/ca-certificates.crt")]
-    trusted_ca: String,
+    #[command(flatten)]
+    servers: servers::Options,
     #[command(flatten, next_help_heading = "For envoy")]
     envoy: envoy::Options,
     #[command(flatten, next_help_heading = "For istio and envoy-gateway")]
@@ -54,28 +49,28 @@ pub fn run(options: &Options) -> anyhow::Result<Report> {
     let document = Document::read(&options.policy)?;
     let (found, policy) = document.only_policy()?;
     let mut warnings = Vec::new();
-    let output = match options.target {
-        Target::Envoy => envoy::render(options, &policy, &envoy::policy_text(&document, &found), &mut warnings),
-        Target::Istio => kubernetes::istio(options, &policy, &found.tree(), &mut warnings),
-        Target::EnvoyGateway => kubernetes::envoy_gateway(options, &policy, &found.tree(), &mut warnings),
+    let (tree, servers, templates) = (found.tree(), &options.servers, write::templates()?);
+    let (name, own) = match options.target {
+        Target::Envoy => {
+            let own_text = envoy::own_text(&templates, &document, &found);
+            ("envoy.yaml", context! { own_text, ..options.envoy.context(servers, &policy, &mut warnings) })
+        }
+        Target::Istio => ("istio.yaml", options.kubernetes.istio(servers, &policy, &tree, &mut warnings)),
+        Target::EnvoyGateway => {
+            ("envoy-gateway.yaml", options.kubernetes.envoy_gateway(servers, &policy, &tree, &mut warnings))
+        }
     };
+    let common = context! {
+        policy => write::value(&tree),
+        environment => Value::from_iter(needs::environment(&policy)),
+        idle_seconds => idle_seconds(&policy),
+    };
+    // Where both have a name, the target's own value counts.
+    let output = templates.get_template(name)?.render(context! { ..own, ..common })?;
     Ok(Report { output, remarks: warnings.iter().map(|it| format!("warning: {it}\n")).collect(), passed: true })
 }
 
 /// Envoy's own five minutes, or the next multiple of that which is a minute past the longest wait.
-fn idle_timeout(policy: &Policy) -> Span {
-    Span::secs((needs::longest_wait(policy).seconds() + 60).next_multiple_of(300))
-}
-
-impl Options {
-    /// The name and the fields of each cluster that the filter calls.
-    fn service_clusters<'a>(&self, policy: &'a Policy) -> Vec<(&'a str, String)> {
-        let cluster = |name, given: &Option<Endpoint>, port, extra| {
-            (name, given.clone().unwrap_or(Endpoint::loopback(port)).cluster(name, extra, &self.trusted_ca))
-        };
-        let alerts = policy.alerts.as_ref().map(|alerts| cluster(&alerts.cluster, &self.alertmanager, 9093, ""));
-        let redis = needs::redis_cluster(policy)
-            .map(|name| cluster(name, &self.redis, 6379, include_str!("templates/redis.txt")));
-        alerts.into_iter().chain(redis).collect()
-    }
+fn idle_seconds(policy: &Policy) -> u64 {
+    (needs::longest_wait(policy).seconds() + 60).next_multiple_of(300)
 }

@@ -2,6 +2,7 @@
 
 mod driver;
 mod html;
+mod settings;
 mod sizing;
 mod summary;
 mod tally;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use driver::Driver;
 use indicatif::{ProgressBar, ProgressStyle};
+pub use settings::Settings;
 pub use summary::Summary;
 use tally::Tally;
 use tidegate::policy::Policy;
@@ -21,7 +23,7 @@ use tidegate::units::Span;
 
 use crate::input::{self, Document};
 use crate::log::{Columns, Logs};
-use crate::{Report, needs, text};
+use crate::{Report, needs};
 
 /// Run access logs through a policy, and see who would have been limited
 #[derive(clap::Args)]
@@ -47,25 +49,6 @@ pub struct Options {
     json: bool,
     #[command(flatten)]
     settings: Settings,
-}
-
-#[derive(Default, clap::Args)]
-pub struct Settings {
-    /// The JSON field that holds a source, such as header:x-api-key=api_key or time=ts; may be repeated
-    #[arg(long = "field", value_name = "SOURCE=FIELD", value_parser = text::assignment)]
-    pub fields: Vec<(String, String)>,
-    /// Take the client from X-Forwarded-For, past this many load balancers
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub trusted_hops: u8,
-    /// How far out of order a line may be [default: 1m more than the policy's longest wait]
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
-    pub disorder: Option<std::time::Duration>,
-    /// How many of the keys hit hardest to list for each limit
-    #[arg(long, value_name = "N", default_value_t = 10)]
-    pub top: usize,
-    /// Show keys that look like credentials too, not their fingerprints
-    #[arg(long)]
-    pub show_keys: bool,
 }
 
 /// `logs` has each log's name and bytes.
@@ -104,7 +87,7 @@ pub fn run(options: &Options) -> Result<Report> {
     report.remarks = summary.problems.iter().map(|problem| format!("problem: {problem}\n")).collect();
     // A long run's report is still printed if its page cannot be written.
     if let Some(path) = &options.html
-        && let Err(error) = fs::write(path, html::page(&summary, &input::name(&options.policy)))
+        && let Err(error) = fs::write(path, html::page(&summary, &input::name(&options.policy))?)
     {
         report.remarks += &format!("error: {}: {error}\n", input::name(path));
         report.passed = false;

@@ -8,8 +8,8 @@ use tidegate::policy::{Kind, Policy};
 use tidegate::units::{Span, Time};
 use tidegate::wire::timestamp;
 
-use super::Settings;
 use super::driver::Driver;
+use super::settings::Settings;
 use super::tally::{Namer, Timeline, Totals};
 use crate::log::{Columns, Log, Unreadable};
 use crate::text;

@@ -4,6 +4,7 @@ use super::summary::{Capacity, KeySummary, LimitSummary, Summary};
 use crate::text::{self, count, counted};
 
 /// `layout` has `<` or `>` for each column. The first row is the heading.
+#[derive(serde::Serialize)]
 pub struct Table {
     pub layout: &'static str,
     pub rows: Vec<Vec<String>>,
