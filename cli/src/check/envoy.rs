@@ -3,12 +3,10 @@
 use tidegate::policy::{Policy, Source};
 use tidegate::units::Span;
 
-use crate::input::yaml::{Node, Place};
+use super::policy::Warning;
+use crate::input::yaml::Node;
 use crate::input::{Filter, is_filter};
 use crate::{needs, text};
-
-/// The place, a code and the message.
-pub(super) type Warning = (Place, &'static str, String);
 
 const DEFAULT_IDLE_TIMEOUT: Span = Span::secs(300);
 const JWT_AUTHN: &str = ".jwt_authn.v3.JwtAuthentication";

@@ -1,5 +1,6 @@
 //! `tidegate check`: the filter's own verdict on a policy, warnings, and the worst-case memory.
 
+mod earlier;
 mod envoy;
 mod policy;
 
@@ -93,15 +94,12 @@ impl Checked {
                     continue;
                 }
             };
-            for (at, code, cause) in policy::warnings(&policy, &found.tree()) {
-                self.warnings.push(document.finding(
-                    Some(found.locate(&document, &at)),
-                    code,
-                    &format!("{at}: {cause}"),
-                ));
+            let in_file = found.locator(&document);
+            for (place, code, message) in policy::warnings(&policy, &found.tree()) {
+                self.warnings.push(document.finding(Some(in_file(place)), code, &message));
             }
             if let Setting::Envoy(filter) = &found.setting {
-                let finding = |(place, code, message): envoy::Warning| document.finding(Some(place), code, &message);
+                let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
                 self.warnings.extend(envoy::warnings(&policy, filter).into_iter().map(finding));
             }
             self.policies.push(Summary::new(path, &policy, workers));

@@ -1,5 +1,6 @@
 //! A file of YAML or JSON, and messages that point into it.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::io::Read;
 use std::path::Path;
@@ -7,11 +8,8 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::file::{decoded, name, open};
-use super::yaml::{self, Node, Place, Syntax};
+use super::yaml::{self, MAX_BYTES, Node, Place, Syntax};
 use crate::text;
-
-/// Room for a large Envoy config. The filter has its own limit for the policy in it.
-const MAX_BYTES: u64 = 32 << 20;
 
 /// An error or a warning.
 #[derive(Debug, Serialize)]
@@ -46,15 +44,46 @@ pub struct Document {
     pub syntax: Syntax,
     /// One for each YAML document in the file.
     pub roots: Vec<Node>,
+    index: OnceCell<Index>,
+}
+
+/// Finds a place without reading all that comes before it, even in a file of one line.
+struct Index {
+    /// For each line, how many characters come before it.
+    lines: Vec<usize>,
+    /// The offset of one character in every `STRIDE`.
+    offsets: Vec<usize>,
+}
+
+const STRIDE: usize = 256;
+
+impl Index {
+    fn new(text: &str) -> Self {
+        let breaks = text.chars().zip(1..).filter(|(c, _)| *c == '\n').map(|(_, next)| next);
+        let offsets = text.char_indices().step_by(STRIDE).map(|(offset, _)| offset).collect();
+        Self { lines: std::iter::once(0).chain(breaks).collect(), offsets }
+    }
 }
 
 impl Document {
+    /// Up to `most` characters of a line, after `skipped` of them.
+    pub(super) fn part(&self, line: usize, skipped: usize, most: usize) -> Option<String> {
+        let index = self.index.get_or_init(|| Index::new(&self.text));
+        let start = index.lines.get(line.checked_sub(1)?)? + skipped;
+        let length = index.lines.get(line).map_or(most, |next| most.min(next.saturating_sub(start)));
+        let rest = self.text[*index.offsets.get(start / STRIDE)?..].chars().skip(start % STRIDE);
+        let part: String = rest.take(length).collect();
+        part.lines().next().map(|line| line.trim_end_matches('\r').to_owned())
+    }
+
     pub fn read(path: &Path) -> Result<Self, Finding> {
         let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         let syntax = if is_json { Syntax::Json } else { Syntax::Yaml };
-        let mut document = Self { name: name(path), text: String::new(), syntax, roots: Vec::new() };
-        let size = open(path).and_then(|file| decoded(file).take(MAX_BYTES + 1).read_to_string(&mut document.text));
-        if size.map_err(|error| document.finding(None, "unreadable", &error.to_string()))? as u64 > MAX_BYTES {
+        let mut document =
+            Self { name: name(path), text: String::new(), syntax, roots: Vec::new(), index: OnceCell::new() };
+        let size =
+            open(path).and_then(|file| decoded(file).take(MAX_BYTES as u64 + 1).read_to_string(&mut document.text));
+        if size.map_err(|error| document.finding(None, "unreadable", &error.to_string()))? > MAX_BYTES {
             return Err(document.finding(None, "unreadable", "is larger than 32 MiB"));
         }
         let root = parse(&document.text, syntax);
@@ -65,7 +94,7 @@ impl Document {
     pub fn finding(&self, place: Option<Place>, code: &'static str, message: &str) -> Finding {
         let excerpt = place.and_then(|Place(line, column)| {
             let skipped = column.saturating_sub(100);
-            let shown: String = self.text.lines().nth(line.checked_sub(1)?)?.chars().skip(skipped).take(160).collect();
+            let shown = self.part(line, skipped, 160)?;
             Some((text::printable(&shown).into(), column.saturating_sub(skipped + 1)))
         });
         let (line, column) = place.map(|Place(line, column)| (line, column)).unzip();

@@ -1,6 +1,6 @@
 //! Finds the policies in a file: the file itself, or those in an Envoy config or a Kubernetes manifest.
 
-use tidegate::policy::{FieldPath, Policy};
+use tidegate::policy::Policy;
 
 use super::document::{self, Document, Finding};
 use super::yaml::{Node, Place, Syntax};
@@ -107,7 +107,7 @@ impl Found<'_> {
         let json = match (&self.setting, self.node.as_text()) {
             (Setting::Envoy(_), Some(json)) => json.to_owned(),
             (Setting::Alone, _) if document.syntax == Syntax::Json => document.text.clone(),
-            _ => self.node.json().to_string(),
+            _ => self.node.json(),
         };
         Policy::load(json.as_bytes()).map_err(|error| {
             let merge = self.node.all().flat_map(Node::fields).find(|(name, _)| name == "<<");
@@ -115,7 +115,10 @@ impl Found<'_> {
                 "Envoy does not expand YAML merge keys; write the fields out, or use an alias for the whole value";
             match merge {
                 Some((_, value)) => document.finding(Some(value.place), "merge-key", cause),
-                None => document.finding(Some(self.locate(document, &error.path)), "policy", &error.to_string()),
+                None => {
+                    let place = self.locator(document)(self.tree().locate(&error.path));
+                    document.finding(Some(place), "policy", &error.to_string())
+                }
             }
         })
     }
@@ -129,14 +132,17 @@ impl Found<'_> {
         inner.and_then(|mut roots| roots.pop()).unwrap_or_else(|| self.node.clone())
     }
 
-    pub fn locate(&self, document: &Document, path: &FieldPath) -> Place {
-        let Place(line, column) = self.tree().locate(path);
-        let Some(json) = self.node.as_text() else { return Place(line, column) };
+    /// From a place in the tree to one in the file.
+    pub fn locator(&self, document: &Document) -> impl Fn(Place) -> Place {
+        let (start, json) = (self.node.place, self.node.as_text());
         // JSON in a block scalar has the file's own lines, further in.
-        let lines = json.lines().nth(line - 1).zip(document.text.lines().nth(self.node.place.0 + line - 1));
-        match lines.and_then(|(inner, outer)| outer.strip_suffix(inner)) {
-            Some(indent) => Place(self.node.place.0 + line, indent.len() + column),
-            None => self.node.place,
+        let indent =
+            |(inner, line): (&str, usize)| Some(document.part(line, 0, usize::MAX)?.strip_suffix(inner)?.len());
+        let indents: Option<Vec<_>> = json.map(|json| json.lines().zip(start.0 + 1..).map(indent).collect());
+        move |Place(line, column)| match indents.as_ref().map(|indents| indents.get(line - 1)) {
+            None => Place(line, column),
+            Some(Some(Some(indent))) => Place(start.0 + line, indent + column),
+            Some(_) => start,
         }
     }
 }

@@ -1,12 +1,17 @@
 //! YAML as Envoy reads it, with the place of every value.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::rc::Rc;
 
 use granit_parser::{Event, Parser, ScalarStyle};
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 use tidegate::policy::{FieldPath, Step};
 
+use crate::text;
+
+/// The most text in a file, as it is and with its aliases written out. It has room for a large Envoy config.
+pub(super) const MAX_BYTES: usize = 32 << 20;
 /// With aliases written out. A policy of 4 MiB, the most that the filter takes, has fewer.
 const MAX_VALUES: usize = 4 << 20;
 /// A policy's deepest value is at 8, and an Envoy config adds about 15.
@@ -21,8 +26,26 @@ pub struct Node {
     /// For the value of a field, where the field's name is.
     pub place: Place,
     pub body: Rc<Body>,
-    size: usize,
+    size: Size,
     depth: usize,
+}
+
+/// How much there is, with aliases written out.
+#[derive(Clone, Copy, Debug, Default)]
+struct Size {
+    /// The names of fields count too.
+    values: usize,
+    bytes: usize,
+}
+
+impl Size {
+    fn of_text(text: &str) -> Self {
+        Self { values: 1, bytes: text.len() }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self { values: self.values + other.values, bytes: self.bytes + other.bytes }
+    }
 }
 
 #[derive(Debug)]
@@ -41,9 +64,11 @@ pub enum Syntax {
 
 impl Node {
     pub fn new(place: Place, body: Body) -> Self {
-        let mut node = Self { place, body: Rc::new(body), size: 1, depth: 1 };
-        (node.size, node.depth) =
-            node.children().fold((1, 1), |(size, depth), child| (size + child.size, depth.max(child.depth + 1)));
+        let mut node = Self { place, body: Rc::new(body), size: Size::default(), depth: 1 };
+        let names = node.fields().iter().map(|(name, _)| Size::of_text(name));
+        let parts = names.chain(node.children().map(|child| child.size));
+        node.size = parts.fold(Size::of_text(node.as_text().unwrap_or_default()), Size::plus);
+        node.depth += node.children().map(|child| child.depth).max().unwrap_or(0);
         node
     }
 
@@ -108,32 +133,44 @@ impl Node {
         node.place
     }
 
-    pub fn json(&self) -> Value {
-        match &*self.body {
-            Body::Leaf(value) => value.clone(),
-            Body::List(items) => items.iter().map(Self::json).collect(),
-            Body::Map(fields) => fields.iter().map(|(name, value)| (name.clone(), value.json())).collect(),
-        }
+    /// Compact, with fields in order of name.
+    pub fn json(&self) -> String {
+        serde_json::to_string(self).expect("a field's name is a string")
     }
 
     /// With merge keys (`<<`) expanded, as kubectl does and Envoy does not.
     pub fn merged(&self) -> Self {
+        self.merged_once(&mut HashMap::new())
+    }
+
+    /// What aliases share is expanded once, and stays shared.
+    fn merged_once(&self, done: &mut HashMap<*const Body, Self>) -> Self {
+        if let Some(node) = done.get(&Rc::as_ptr(&self.body)) {
+            return Self { place: self.place, ..node.clone() };
+        }
         let body = match &*self.body {
             Body::Leaf(_) => return self.clone(),
-            Body::List(items) => Body::List(items.iter().map(Self::merged).collect()),
+            Body::List(items) => Body::List(items.iter().map(|item| item.merged_once(done)).collect()),
             Body::Map(fields) => {
-                let merged = fields.iter().map(|(name, value)| (name.clone(), value.merged()));
-                let (merges, mut own): (Vec<_>, Vec<_>) = merged.partition(|(name, _)| name == "<<");
+                let merged = fields.iter().map(|(name, value)| (name.clone(), value.merged_once(done)));
+                let (merges, own): (Vec<_>, Vec<_>) = merged.partition(|(name, _)| name == "<<");
                 let bases = merges.iter().flat_map(|(_, base)| std::iter::once(base).chain(base.items()));
-                for field in bases.flat_map(Self::fields) {
-                    if own.iter().all(|(name, _)| *name != field.0) {
-                        own.push(field.clone());
-                    }
-                }
-                Body::Map(own)
+                let mut names: HashSet<_> = own.iter().map(|(name, _)| name).collect();
+                let inherited = bases.flat_map(Self::fields).filter(|(name, _)| names.insert(name));
+                Body::Map(own.iter().chain(inherited).cloned().collect())
             }
         };
-        Self::new(self.place, body)
+        done.entry(Rc::as_ptr(&self.body)).or_insert(Self::new(self.place, body)).clone()
+    }
+}
+
+impl Serialize for Node {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match &*self.body {
+            Body::Leaf(value) => value.serialize(out),
+            Body::List(items) => items.serialize(out),
+            Body::Map(fields) => out.collect_map(BTreeMap::from_iter(fields.iter().map(|(name, value)| (name, value)))),
+        }
     }
 }
 
@@ -181,6 +218,8 @@ struct Open {
 pub fn parse(text: &str, syntax: Syntax) -> Result<Vec<Node>, (Place, String)> {
     let (mut documents, mut stack) = (Vec::new(), Vec::<Open>::new());
     let mut anchors = HashMap::<usize, Node>::new();
+    // Counted as it is read, so that nothing past a limit is ever built.
+    let mut total = Size::default();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|it| (Place(it.marker().line(), it.marker().col() + 1), it.info()))?;
         let place = Place(span.start.line(), span.start.col() + 1);
@@ -204,6 +243,7 @@ pub fn parse(text: &str, syntax: Syntax) -> Result<Vec<Node>, (Place, String)> {
             Event::SequenceStart { .. } | Event::MappingStart { .. } => {
                 let is_map = matches!(event, Event::MappingStart { .. });
                 stack.push(Open { place, anchor, is_map, items: Vec::new(), fields: Vec::new(), key: None });
+                within_limits(total, stack.len()).map_err(|cause| (place, cause))?;
                 continue;
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
@@ -213,11 +253,9 @@ pub fn parse(text: &str, syntax: Syntax) -> Result<Vec<Node>, (Place, String)> {
             }
             _ => continue,
         };
-        if node.size > MAX_VALUES || node.depth > MAX_DEPTH {
-            let cause =
-                format!("with its aliases written out, this has over {MAX_VALUES} values or {MAX_DEPTH} levels");
-            return Err((node.place, cause));
-        }
+        let has_ended = matches!(event, Event::SequenceEnd { .. } | Event::MappingEnd { .. });
+        total = total.plus(if has_ended { Size::of_text("") } else { node.size });
+        within_limits(total, node.depth).map_err(|cause| (node.place, cause))?;
         if anchor != 0 {
             anchors.insert(anchor, node.clone());
         }
@@ -228,6 +266,16 @@ pub fn parse(text: &str, syntax: Syntax) -> Result<Vec<Node>, (Place, String)> {
         }
     }
     Ok(documents)
+}
+
+fn within_limits(size: Size, depth: usize) -> Result<(), String> {
+    let excess = match size {
+        Size { bytes, .. } if bytes > MAX_BYTES => format!("is larger than {} MiB", MAX_BYTES >> 20),
+        Size { values, .. } if values > MAX_VALUES => format!("has over {} values", text::count(MAX_VALUES as u64)),
+        _ if depth > MAX_DEPTH => format!("has over {MAX_DEPTH} levels"),
+        _ => return Ok(()),
+    };
+    Err(format!("with its aliases written out, this file {excess}"))
 }
 
 impl Open {

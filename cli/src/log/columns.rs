@@ -1,5 +1,7 @@
 //! What a replay reads from a log: the columns, where each one goes, and which of them the policy needs.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Result, anyhow};
 use tidegate::classify::attribute::Attribute;
 use tidegate::policy::{Kind, Limit, Policy, Source};
@@ -58,11 +60,18 @@ pub enum Target {
     ResponseAttribute(Property),
 }
 
+impl Target {
+    pub fn is_of_response(&self) -> bool {
+        matches!(self, Self::ResponseHeader(_) | Self::ResponseAttribute(_))
+    }
+}
+
 pub struct Column {
     /// As `--field` and messages spell it.
     pub name: String,
     /// The JSON fields that hold it, in `normal` form.
     fields: Vec<String>,
+    targets: Vec<Target>,
 }
 
 /// Something that the policy reads. Any one of the columns will do.
@@ -71,11 +80,16 @@ pub struct Need {
     pub columns: Vec<usize>,
 }
 
+#[derive(Default)]
 pub struct Columns {
     pub all: Vec<Column>,
     /// The only values that are kept of a line, with their columns.
     pub feeds: Vec<(usize, Target)>,
     pub needs: Vec<Need>,
+    by_name: HashMap<String, usize>,
+    /// The columns that a JSON field fills, each with the field's rank among those that could.
+    by_field: HashMap<String, Vec<(usize, usize)>>,
+    needed: HashSet<String>,
 }
 
 /// JSON fields are compared without regard to case, `-` or `_`, and a leading `:` or `@`.
@@ -86,12 +100,12 @@ fn normal(field: &str) -> String {
 impl Columns {
     /// `renamed` pairs a column's name with the JSON field that holds it.
     pub fn new(policy: &Policy, renamed: &[(String, String)]) -> Result<Self> {
-        let fixed = |(name, fields): &(&str, &[&str])| Column {
-            name: (*name).into(),
-            fields: fields.iter().map(|field| (*field).into()).collect(),
-        };
-        let feeds = vec![(METHOD, Target::Header(":method".into())), (PATH, Target::Header(":path".into()))];
-        let mut columns = Self { all: FIXED.iter().map(fixed).collect(), feeds, needs: Vec::new() };
+        let mut columns = Self::default();
+        for (name, fields) in FIXED {
+            columns.add_column(name, fields.iter().map(|field| (*field).into()).collect());
+        }
+        columns.header(":method");
+        columns.header(":path");
         needs::sources(policy).into_iter().for_each(|source| columns.add_source(policy, source));
         policy.limits.iter().for_each(|limit| columns.add_response(limit));
         for (name, field) in renamed {
@@ -102,34 +116,41 @@ impl Columns {
                 })?;
             columns.all[index].fields = vec![normal(field)];
         }
+        for (index, column) in columns.all.iter().enumerate() {
+            for (rank, field) in column.fields.iter().enumerate() {
+                columns.by_field.entry(field.clone()).or_default().push((index, rank));
+            }
+        }
         Ok(columns)
     }
 
-    /// The columns that a JSON field fills, each with the field's rank among those that could.
-    pub fn filled_by(&self, field: &str) -> Vec<(usize, usize)> {
-        let field = normal(field);
-        let rank =
-            |(index, column): (usize, &Column)| Some((index, column.fields.iter().position(|own| *own == field)?));
-        self.all.iter().enumerate().filter_map(rank).collect()
+    pub fn filled_by(&self, field: &str) -> &[(usize, usize)] {
+        self.by_field.get(&normal(field)).map_or(&[], Vec::as_slice)
+    }
+
+    fn add_column(&mut self, name: &str, fields: Vec<String>) -> usize {
+        self.by_name.insert(name.into(), self.all.len());
+        self.all.push(Column { name: name.into(), fields, targets: Vec::new() });
+        self.all.len() - 1
     }
 
     /// Keeps the column called `name`. A JSON field of that name holds it, or one without the part up to the colon.
     fn feed(&mut self, name: &str, target: Target) -> usize {
-        let column = self.all.iter().position(|column| column.name == name).unwrap_or_else(|| {
+        let column = self.by_name.get(name).copied().unwrap_or_else(|| {
             let bare = name.split_once(':').map(|(_, bare)| normal(bare));
             let taken = |bare: &String| FIXED.iter().any(|(_, fields)| fields.contains(&bare.as_str()));
             let fields = std::iter::once(normal(name)).chain(bare.filter(|bare| !taken(bare))).collect();
-            self.all.push(Column { name: name.into(), fields });
-            self.all.len() - 1
+            self.add_column(name, fields)
         });
-        if !self.feeds.contains(&(column, target.clone())) {
+        if !self.all[column].targets.contains(&target) {
+            self.all[column].targets.push(target.clone());
             self.feeds.push((column, target));
         }
         column
     }
 
     fn need(&mut self, name: &str, columns: &[usize]) {
-        if self.needs.iter().all(|need| need.name != name) {
+        if self.needed.insert(name.into()) {
             self.needs.push(Need { name: name.into(), columns: columns.into() });
         }
     }

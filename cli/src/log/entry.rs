@@ -11,7 +11,6 @@ use super::formats::{self, Json, Row};
 use crate::offline;
 
 /// A request, with only the values that the policy reads.
-#[derive(Clone)]
 pub struct Entry {
     pub time: Time,
     /// The log's number and the line's.
@@ -25,15 +24,29 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn values<'a>(&'a self, columns: &'a Columns) -> impl Iterator<Item = (&'a Target, &'a [u8])> {
+    /// The memory that it takes in a table that is half full.
+    pub fn bytes(&self) -> usize {
+        2 * size_of::<Self>() + self.values.capacity()
+    }
+
+    /// Keeps only the response's values.
+    pub fn forget_request(&mut self, columns: &Columns) {
+        let kept = self.slots(columns).map(|(target, value)| if target.is_of_response() { value } else { &[] });
+        self.values = packed(kept);
+    }
+
+    fn slots<'a>(&'a self, columns: &'a Columns) -> impl Iterator<Item = (&'a Target, &'a [u8])> + Clone {
         let mut rest = self.values.as_slice();
-        let all = columns.feeds.iter().map_while(move |(_, target)| {
+        columns.feeds.iter().map_while(move |(_, target)| {
             let (length, after) = rest.split_first_chunk()?;
             let value;
             (value, rest) = after.split_at(u32::from_le_bytes(*length) as usize);
             Some((target, value))
-        });
-        all.filter(|(_, value)| !value.is_empty())
+        })
+    }
+
+    pub fn values<'a>(&'a self, columns: &'a Columns) -> impl Iterator<Item = (&'a Target, &'a [u8])> {
+        self.slots(columns).filter(|(_, value)| !value.is_empty())
     }
 
     pub fn write_request(&self, columns: &Columns, request: &mut Request) {
@@ -59,6 +72,15 @@ impl Entry {
         }
         response
     }
+}
+
+fn packed<'a>(values: impl Iterator<Item = &'a [u8]> + Clone) -> Vec<u8> {
+    let mut packed = Vec::with_capacity(values.clone().map(|value| value.len() + 4).sum());
+    for value in values {
+        packed.extend_from_slice(&(value.len() as u32).to_le_bytes());
+        packed.extend_from_slice(value);
+    }
+    packed
 }
 
 /// Reads the lines of one log.
@@ -107,12 +129,7 @@ impl Parser {
         for column in columns.needs.iter().flat_map(|need| &need.columns) {
             self.carried[*column] |= row.0[*column].is_some();
         }
-        let kept = || columns.feeds.iter().map(|(column, _)| row.get(*column).unwrap_or_default());
-        let mut values = Vec::with_capacity(kept().map(|value| value.len() + 4).sum());
-        for value in kept() {
-            values.extend_from_slice(&(value.len() as u32).to_le_bytes());
-            values.extend_from_slice(value);
-        }
+        let values = packed(columns.feeds.iter().map(|(column, _)| row.get(*column).unwrap_or_default()));
         Ok(Some(Entry { time, origin, status, upstream_time: Span((micros - delay) as u64).min(Span::DAY), values }))
     }
 

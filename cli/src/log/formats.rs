@@ -142,6 +142,9 @@ pub fn envoy<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<()> {
     Some(())
 }
 
+/// How many fields a log's layout holds, and the longest name in it. Others are looked up on every line.
+const MAX_LAYOUT: usize = 256;
+
 /// Reads lines that are JSON objects.
 #[derive(Default)]
 pub struct Json {
@@ -177,15 +180,20 @@ impl<'a> Visitor<'a> for Fields<'_, 'a> {
         let (Self(Json { layout, ranks }, columns, row), mut position) = (self, 0);
         while let Some(Text(name)) = fields.next_key()? {
             // Some writers leave blank fields out, and some shuffle them all.
-            match layout.iter().skip(position).position(|(own, _)| *own == name) {
-                Some(ahead) => layout.swap(position, position + ahead),
-                None => {
-                    layout.truncate(position.max(256));
-                    layout.insert(position, (name.as_ref().into(), columns.filled_by(&name)));
+            let known = layout.iter().skip(position).position(|(own, _)| *own == name);
+            let filled = if position < MAX_LAYOUT && name.len() <= MAX_LAYOUT {
+                match known {
+                    Some(ahead) => layout.swap(position, position + ahead),
+                    None => {
+                        layout.truncate(MAX_LAYOUT - 1);
+                        layout.insert(position, (name.as_ref().into(), columns.filled_by(&name).to_vec()));
+                    }
                 }
-            }
-            let filled = &layout[position].1;
-            position += 1;
+                position += 1;
+                &layout[position - 1].1
+            } else {
+                columns.filled_by(&name)
+            };
             if filled.is_empty() {
                 fields.next_value::<IgnoredAny>()?;
                 continue;

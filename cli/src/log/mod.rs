@@ -116,6 +116,11 @@ impl Log {
         Ok(true)
     }
 
+    /// Whether the lines within the disorder allowed have ever been too large to hold.
+    pub fn overflowed(&self) -> bool {
+        self.sorter.overflowed
+    }
+
     /// What the policy reads and this log has no field for, each with the number of requests that lacked it.
     pub fn lacks<'a>(&'a self, columns: &'a Columns) -> impl Iterator<Item = (&'a str, u64)> {
         let lacking = columns.needs.iter().map(|need| match need.columns.as_slice() {
@@ -137,13 +142,15 @@ pub struct Logs<'a> {
 }
 
 impl<'a> Logs<'a> {
-    /// A line is put in its place if it comes up to `disorder` late.
+    /// A line is put in its place if it comes up to `disorder` late. The logs have equal shares of `most_bytes` for that.
     pub fn new(
         inputs: Vec<(String, Box<dyn Read>)>,
         columns: &'a Columns,
         disorder: Span,
         trusted_hops: usize,
+        most_bytes: usize,
     ) -> Self {
+        let share = most_bytes / inputs.len().max(1);
         let mut logs = Self { columns, all: Vec::new(), heads: Vec::new(), order: BinaryHeap::new() };
         for (index, (name, raw)) in inputs.into_iter().enumerate() {
             let (lines, failure) = plain(raw).map_or_else(|error| (None, Some(error)), |lines| (Some(lines), None));
@@ -153,7 +160,7 @@ impl<'a> Logs<'a> {
                 buffer: Vec::new(),
                 origin: (index as u32, 0),
                 parser: Parser::new(columns, trusted_hops),
-                sorter: Sorter::new(disorder),
+                sorter: Sorter::new(disorder, share),
                 requests: 0,
                 ignored: 0,
                 skipped: 0,

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tidegate::units::{Span, Time};
 
-use super::Entry;
-
-/// Bounds the memory of one log, however many lines fall within the disorder allowed.
-const MAX_HELD: usize = 1_000_000;
+use super::entry::Entry;
 
 pub struct Sorter {
     disorder: Span,
+    /// Past this, lines leave before the disorder has run out.
+    most_bytes: usize,
+    bytes: usize,
+    /// Whether any has had to.
+    pub overflowed: bool,
     /// The lines that came in order, which most do.
     in_order: VecDeque<Entry>,
     /// The others, by time and line number.
@@ -20,12 +22,21 @@ pub struct Sorter {
 }
 
 impl Sorter {
-    pub fn new(disorder: Span) -> Self {
-        Self { disorder, in_order: VecDeque::new(), late: BTreeMap::new(), last: Time::ZERO }
+    pub fn new(disorder: Span, most_bytes: usize) -> Self {
+        Self {
+            disorder,
+            most_bytes,
+            bytes: 0,
+            overflowed: false,
+            in_order: VecDeque::new(),
+            late: BTreeMap::new(),
+            last: Time::ZERO,
+        }
     }
 
     pub fn push(&mut self, entry: Entry) {
         self.last = entry.time;
+        self.bytes += entry.bytes();
         if self.in_order.back().is_none_or(|newest| newest.time <= entry.time) {
             self.in_order.push_back(entry);
         } else {
@@ -37,9 +48,14 @@ impl Sorter {
     pub fn pop(&mut self, ended: bool) -> Option<Entry> {
         let in_order = self.in_order.front().map(|entry| (entry.time, entry.origin.1));
         let first = in_order.into_iter().chain(self.late.keys().next().copied()).min()?;
-        if !ended && first.0 + self.disorder >= self.last && self.in_order.len() + self.late.len() <= MAX_HELD {
-            return None;
+        if !ended && first.0 + self.disorder >= self.last {
+            if self.bytes <= self.most_bytes {
+                return None;
+            }
+            self.overflowed = true;
         }
-        if Some(first) == in_order { self.in_order.pop_front() } else { self.late.pop_first().map(|(_, entry)| entry) }
+        let entry = if Some(first) == in_order { self.in_order.pop_front()? } else { self.late.pop_first()?.1 };
+        self.bytes -= entry.bytes();
+        Some(entry)
     }
 }

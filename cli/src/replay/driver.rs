@@ -2,14 +2,24 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use tidegate::engine::StreamId;
+use tidegate::engine::{Charge, StreamId};
 use tidegate::policy::{Dialect, FilterState, Kind, Limit, Policy, PolicyError};
 use tidegate::sim::{Proxy, Request, Response, Stage};
 use tidegate::units::Time;
 
+use super::played::Played;
+use super::settings::Settings;
 use super::tally::Tally;
-use crate::log::{Columns, Entry};
+use crate::log::{Columns, Entry, Target};
 use crate::offline;
+
+/// What the proxy and its worker keep for any open request, rounded up.
+const EXCHANGE_BYTES: usize = 2_048;
+/// What each item of a list costs the proxy, beside its text.
+const ITEM_BYTES: usize = 64;
+
+/// A request that has not ended, and the bytes that it takes here and in the proxy.
+struct Open(Played, usize);
 
 pub struct Driver<'a> {
     columns: &'a Columns,
@@ -20,9 +30,13 @@ pub struct Driver<'a> {
     any_response: Response,
     /// Whether it matters to any limit how or when a request ends.
     needs_responses: bool,
-    waiting: HashMap<StreamId, Entry>,
+    waiting: HashMap<StreamId, Open>,
     /// The requests that the upstream has, by when it answers.
-    upstream: BTreeMap<(Time, StreamId), Entry>,
+    upstream: BTreeMap<(Time, StreamId), Open>,
+    open_bytes: usize,
+    most_bytes: usize,
+    /// Whether the clock has had to run ahead of the logs, to end open requests.
+    pub overflowed: bool,
 }
 
 fn needs_responses(limit: &Limit) -> bool {
@@ -35,7 +49,12 @@ fn needs_responses(limit: &Limit) -> bool {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(policy: &Policy, columns: &'a Columns, tally: Tally<'a>, start: Time) -> Result<Self, PolicyError> {
+    pub fn new(
+        policy: &'a Policy,
+        columns: &'a Columns,
+        settings: &Settings,
+        start: Time,
+    ) -> Result<Self, PolicyError> {
         // These change only what is said about a decision, and no one is listening.
         let mut quiet = Policy { dialects: vec![Dialect::Envoy], filter_state: FilterState::None, ..policy.clone() };
 
@@ -43,22 +62,28 @@ impl<'a> Driver<'a> {
         Ok(Self {
             columns,
             proxy: offline::proxy(quiet, start)?,
-            tally,
+            tally: Tally::new(policy, columns, settings, start),
             request: Request::default(),
             any_response: Response::default(),
             needs_responses: policy.limits.iter().any(needs_responses),
             waiting: HashMap::new(),
             upstream: BTreeMap::new(),
+            open_bytes: 0,
+            most_bytes: settings.bounds.open,
+            overflowed: false,
         })
     }
 
     pub fn arrive(&mut self, entry: Entry) {
         while self.step(entry.time) {}
+        while self.open_bytes > self.most_bytes && self.step(Time::NEVER) {
+            self.overflowed = true;
+        }
         self.tally.late += u64::from(entry.time < self.proxy.now());
         self.proxy.set_clock(entry.time.max(self.proxy.now()));
         entry.write_request(self.columns, &mut self.request);
         let id = self.proxy.send(0, &self.request);
-        self.follow(id, entry);
+        self.follow(id, Open(Played::new(entry), 0));
     }
 
     /// Runs on until no request waits.
@@ -71,11 +96,15 @@ impl<'a> Driver<'a> {
         let answer = self.upstream.keys().next().map(|(time, _)| *time).filter(|time| *time <= until);
         if let Some(woken) = self.proxy.step(answer.unwrap_or(until)).map(<[_]>::to_vec) {
             for id in woken {
-                self.waiting.remove(&id).into_iter().for_each(|entry| self.follow(id, entry));
+                self.waiting.remove(&id).into_iter().for_each(|open| self.follow(id, open));
             }
             return true;
         }
-        let Some(((time, id), entry)) = answer.and_then(|_| self.upstream.pop_first()) else { return false };
+        let Some(((time, id), Open(Played { entry, .. }, bytes))) = answer.and_then(|_| self.upstream.pop_first())
+        else {
+            return false;
+        };
+        self.open_bytes -= bytes;
         self.proxy.set_clock(time.max(self.proxy.now()));
         if entry.status != 0 {
             self.proxy.respond(id, &entry.response(self.columns));
@@ -84,20 +113,40 @@ impl<'a> Driver<'a> {
         true
     }
 
-    fn follow(&mut self, id: StreamId, entry: Entry) {
+    /// A request that has just arrived has no bytes yet.
+    fn follow(&mut self, id: StreamId, Open(mut played, mut bytes): Open) {
+        self.open_bytes -= bytes;
         let Some(exchange) = self.proxy.exchange(id) else { return };
-        let stage = exchange.stage;
-        self.tally.add(&exchange, &entry);
+        let (stage, rules) = (exchange.stage, exchange.rules.len());
+        let mut charges = exchange.decision.as_ref().map_or(0, |(ticket, _)| ticket.charges.len());
+        self.tally.add(&exchange, &played);
         drop(exchange);
-        match stage {
-            Stage::Waiting => drop(self.waiting.insert(id, entry)),
-            Stage::Sent if self.needs_responses => {
-                self.upstream.insert((self.proxy.now() + entry.upstream_time, id), entry);
+        if stage != Stage::Waiting && !(stage == Stage::Sent && self.needs_responses) {
+            self.proxy.respond(id, &self.any_response);
+            self.proxy.end(id);
+            return;
+        }
+        if bytes == 0 {
+            if stage == Stage::Waiting {
+                // It is counted when it leaves, and by then its request is forgotten.
+                charges = played.keys(&self.tally.namer, self.columns).len();
             }
-            _ => {
-                self.proxy.respond(id, &self.any_response);
-                self.proxy.end(id);
-            }
+            bytes = EXCHANGE_BYTES + rules * size_of::<usize>() + 2 * charges * size_of::<Charge>();
+            bytes += played.entry.values(self.columns).map(attribute_bytes).sum::<usize>();
+            played.entry.forget_request(self.columns);
+            bytes += played.bytes();
+        }
+        self.open_bytes += bytes;
+        if stage == Stage::Waiting {
+            self.waiting.insert(id, Open(played, bytes));
+        } else {
+            self.upstream.insert((self.proxy.now() + played.entry.upstream_time, id), Open(played, bytes));
         }
     }
+}
+
+/// The proxy keeps a request's attributes until it ends, but not its headers.
+fn attribute_bytes((target, value): (&Target, &[u8])) -> usize {
+    let items = || 1 + memchr::memchr_iter(b',', value).count();
+    if matches!(target, Target::Attribute(_)) { value.len() + ITEM_BYTES * items() } else { 0 }
 }

@@ -1,7 +1,9 @@
 //! `tidegate replay`: access logs through the filter's own worker, on the logs' own clock.
 
 mod driver;
+mod hits;
 mod html;
+mod played;
 mod settings;
 mod sizing;
 mod summary;
@@ -15,9 +17,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use driver::Driver;
 use indicatif::{ProgressBar, ProgressStyle};
-pub use settings::Settings;
+pub use settings::{Bounds, Settings};
 pub use summary::Summary;
-use tally::Tally;
 use tidegate::policy::Policy;
 use tidegate::units::Span;
 
@@ -56,10 +57,10 @@ pub fn replay(policy: &Policy, logs: Vec<(String, Box<dyn Read>)>, settings: &Se
     let columns = Columns::new(policy, &settings.fields)?;
     let given = settings.disorder.map(|disorder| Span(disorder.as_micros().try_into().unwrap_or(u64::MAX)));
     let disorder = given.unwrap_or(needs::longest_wait(policy) + Span::secs(60));
-    let mut logs = Logs::new(logs, &columns, disorder, settings.trusted_hops.into());
+    let mut logs = Logs::new(logs, &columns, disorder, settings.trusted_hops.into(), settings.bounds.unordered);
     let first = logs.next();
     let start = first.as_ref().map(|entry| entry.time).unwrap_or_default();
-    let mut driver = Driver::new(policy, &columns, Tally::new(policy, &columns, start), start)?;
+    let mut driver = Driver::new(policy, &columns, settings, start)?;
     first.into_iter().chain(&mut logs).for_each(|entry| driver.arrive(entry));
     driver.finish();
     Ok(Summary::new(policy, &columns, settings, driver, logs.all))

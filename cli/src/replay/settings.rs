@@ -19,4 +19,27 @@ pub struct Settings {
     /// Show keys that look like credentials too, not their fingerprints
     #[arg(long)]
     pub show_keys: bool,
+    #[arg(skip)]
+    pub bounds: Bounds,
+}
+
+/// The most bytes for each thing that a replay keeps, whatever the logs hold and however many limits there are.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    /// The lines that are being put in order, of all logs together.
+    pub unordered: usize,
+    /// The requests that wait, and those that the upstream has.
+    pub open: usize,
+    /// The keys that were limited.
+    pub hits: usize,
+    /// The keys that are followed for capacities.
+    pub peaks: usize,
+    /// The requests that count toward capacities only once a waiter ahead of them has left.
+    pub behind: usize,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { unordered: 256 << 20, open: 256 << 20, hits: 64 << 20, peaks: 128 << 20, behind: 64 << 20 }
+    }
 }

@@ -1,6 +1,6 @@
 //! The result of a replay, which is also its JSON.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use serde::Serialize;
 use serde_json::Value;
@@ -10,7 +10,7 @@ use tidegate::wire::timestamp;
 
 use super::driver::Driver;
 use super::settings::Settings;
-use super::tally::{Namer, Timeline, Totals};
+use super::tally::{Timeline, Totals};
 use crate::log::{Columns, Log, Unreadable};
 use crate::text;
 
@@ -99,18 +99,19 @@ impl Summary {
         driver: Driver<'_>,
         mut logs: Vec<Log>,
     ) -> Self {
-        let (mut tally, namer) = (driver.tally, Namer::new(policy, settings.show_keys));
+        let (mut tally, stats) = (driver.tally, driver.proxy.stats().into_iter().collect::<HashMap<_, _>>());
         let mut limits = Vec::new();
-        for (index, (limit, mut counts)) in policy.limits.iter().zip(tally.limits).enumerate() {
-            let stat = |name| driver.proxy.stat(&format!("tidegate.{}.limit.{}.{name}", policy.namespace, limit.name));
-            let top_keys = counts.hardest(settings.top).into_iter().map(|(_, hit)| KeySummary {
-                key: namer.name(index, &hit.first, columns),
+        for (index, (limit, mut timeline)) in policy.limits.iter().zip(tally.timelines).enumerate() {
+            let hits = &tally.hits.limits[index];
+            let stat = |name| stats.get(&format!("tidegate.{}.limit.{}.{name}", policy.namespace, limit.name)).copied();
+            let top_keys = hits.hardest(settings.top).into_iter().map(|(_, hit)| KeySummary {
+                key: hit.key.to_string(),
                 refused: hit.refused,
                 delayed: hit.delayed,
-                first: second(hit.first.time),
+                first: second(hit.first),
                 last: second(hit.last),
-                file: logs[hit.first.origin.0 as usize].name.clone(),
-                line: hit.first.origin.1,
+                file: logs[hit.origin.0 as usize].name.clone(),
+                line: hit.origin.1,
             });
             let buckets = tally.sizing.buckets.range((index, None)..(index + 1, None));
             let capacity = buckets.filter_map(|(&(_, variant), peaks)| {
@@ -128,9 +129,9 @@ impl Summary {
                 })
             });
             let top_keys = top_keys.collect();
-            counts.timeline.reach(tally.period.1);
+            timeline.reach(tally.period.1);
             let [admitted, delayed, refused] =
-                std::array::from_fn(|kind| counts.timeline.bars.iter().map(|bar| bar[kind]).sum());
+                std::array::from_fn(|kind| timeline.bars.iter().map(|bar| bar[kind]).sum());
             limits.push(LimitSummary {
                 name: limit.name.clone(),
                 numbers: text::numbers(&limit.kind),
@@ -140,15 +141,15 @@ impl Summary {
                 refused,
                 missing_key: stat("missing_key").unwrap_or(0),
                 overflowed: stat("overflowed").unwrap_or(0),
-                keys_limited: counts.hits.len() as u64,
-                keys_approximate: counts.is_lossy,
+                keys_limited: hits.keys.len() as u64,
+                keys_approximate: hits.is_lossy,
                 top_keys,
                 capacity: capacity.collect(),
-                timeline: counts.timeline,
+                timeline,
             });
         }
         tally.timeline.reach(tally.period.1);
-        let problems = problems(&logs, columns, tally.totals.requests, tally.late);
+        let problems = problems(&logs, columns, tally.totals.requests, tally.late, driver.overflowed);
         let (from, to) = (tally.totals.requests > 0).then(|| (second(tally.period.0), second(tally.period.1))).unzip();
         Self {
             clean: problems.is_empty(),
@@ -169,7 +170,7 @@ impl Summary {
     }
 }
 
-fn problems(logs: &[Log], columns: &Columns, requests: u64, late: u64) -> Vec<String> {
+fn problems(logs: &[Log], columns: &Columns, requests: u64, late: u64, too_many_open: bool) -> Vec<String> {
     let mut problems = Vec::new();
     for log in logs {
         let name = &log.name;
@@ -195,8 +196,13 @@ fn problems(logs: &[Log], columns: &Columns, requests: u64, late: u64) -> Vec<St
     // Any real log has a few streams that stayed open for long.
     if late * 100 > requests {
         let count = text::counted(late, "request");
-        problems
-            .push(format!("{count} came too far out of order to be put in place; raise --disorder, or sort the log"));
+        problems.push(if too_many_open {
+            format!("{count} had to be judged late, since more were open at once than a replay has memory for")
+        } else if logs.iter().any(Log::overflowed) {
+            format!("{count} came too far out of order for the memory that a replay has; sort the log")
+        } else {
+            format!("{count} came too far out of order to be put in place; raise --disorder, or sort the log")
+        });
     }
     problems
 }

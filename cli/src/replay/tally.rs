@@ -1,25 +1,19 @@
 //! Counts what became of each request: in all, over time, and for the keys that were limited.
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::rc::Rc;
-
 use serde::Serialize;
-use tidegate::classify::{self, Classifier};
 use tidegate::engine::{Charge, Outcome, Ticket, Verdict};
-use tidegate::policy::{Kind, Limit, Policy, Source};
-use tidegate::sim::{Exchange, Property, Request, Stage};
-use tidegate::units::{Amount, Fingerprint, Secret, Span, Time};
+use tidegate::policy::{Kind, Limit, Policy};
+use tidegate::sim::{Exchange, Property, Stage};
+use tidegate::units::{Amount, Span, Time};
 use tidegate::wire::Measurement;
 
+use super::hits::Hits;
+use super::played::{Namer, Played};
+use super::settings::Settings;
 use super::sizing::{Demand, Sizing};
 use crate::log::{Columns, Entry, Target};
 
-/// Past this many limited keys for one limit, the half that was hit least is forgotten.
-const MAX_KEYS: usize = 50_000;
 const MAX_BARS: usize = 180;
-/// A header or a parameter with one of these in its name is taken to hold a credential.
-const SECRET_WORDS: [&str; 7] = ["auth", "cookie", "key", "pass", "secret", "session", "token"];
 
 /// The first six after `requests` add up to it.
 #[derive(Default, Serialize)]
@@ -78,21 +72,6 @@ impl Timeline {
     }
 }
 
-pub struct Hit {
-    pub refused: u64,
-    pub delayed: u64,
-    /// The first request that was limited, and when.
-    pub first: Entry,
-    pub last: Time,
-}
-
-pub struct OfLimit {
-    pub timeline: Timeline,
-    pub hits: HashMap<Fingerprint, Hit>,
-    /// Whether keys were forgotten, so that counts by key may be too low.
-    pub is_lossy: bool,
-}
-
 pub struct Tally<'a> {
     policy: &'a Policy,
     columns: &'a Columns,
@@ -102,13 +81,15 @@ pub struct Tally<'a> {
     pub longest_delay: Span,
     pub period: (Time, Time),
     pub timeline: Timeline,
-    pub limits: Vec<OfLimit>,
+    /// One for each limit.
+    pub timelines: Vec<Timeline>,
+    pub hits: Hits,
+    pub namer: Namer,
     pub sizing: Sizing,
 }
 
 impl<'a> Tally<'a> {
-    pub fn new(policy: &'a Policy, columns: &'a Columns, start: Time) -> Self {
-        let of_limit = |_| OfLimit { timeline: Timeline::new(start), hits: HashMap::new(), is_lossy: false };
+    pub fn new(policy: &'a Policy, columns: &'a Columns, settings: &Settings, start: Time) -> Self {
         Self {
             policy,
             columns,
@@ -117,17 +98,19 @@ impl<'a> Tally<'a> {
             longest_delay: Span::ZERO,
             period: (start, start),
             timeline: Timeline::new(start),
-            limits: policy.limits.iter().map(of_limit).collect(),
-            sizing: Sizing::default(),
+            timelines: policy.limits.iter().map(|_| Timeline::new(start)).collect(),
+            hits: Hits::new(policy.limits.len(), settings.bounds.hits),
+            namer: Namer::new(policy, settings.show_keys),
+            sizing: Sizing::new(settings.bounds),
         }
     }
 
     /// Takes each request when it arrives, and a waiter again when it leaves.
-    pub fn add(&mut self, exchange: &Exchange, entry: &Entry) {
+    pub fn add(&mut self, exchange: &Exchange, played: &Played) {
         let (policy, columns, time) = (self.policy, self.columns, exchange.arrived);
         let charges = exchange.decision.iter().flat_map(|(ticket, _)| &ticket.charges);
-        let demands =
-            charges.filter_map(|charge| demand(&policy.limits[charge.claim.limit], charge, time, entry, columns));
+        let demands = charges
+            .filter_map(|charge| demand(&policy.limits[charge.claim.limit], charge, time, &played.entry, columns));
         self.sizing.add(exchange.id, (exchange.stage != Stage::Waiting).then_some(demands));
         if exchange.stage == Stage::Waiting {
             return;
@@ -148,15 +131,15 @@ impl<'a> Tally<'a> {
         self.period.1 = self.period.1.max(time);
         self.longest_delay = self.longest_delay.max(delay);
         if let Some((ticket, verdict)) = &exchange.decision {
-            self.add_charges(ticket, *verdict, time, entry);
+            self.add_charges(ticket, *verdict, time, played);
         }
     }
 
     /// As the proxy's stats do, this counts a refusal only under the limits that refused.
-    fn add_charges(&mut self, ticket: &Ticket, verdict: Verdict, time: Time, entry: &Entry) {
+    fn add_charges(&mut self, ticket: &Ticket, verdict: Verdict, time: Time, played: &Played) {
         let (mut enforced, mut shadow) = (Outcome::Admitted, Outcome::Admitted);
         for charge in &ticket.charges {
-            let (limit, counts) = (&self.policy.limits[charge.claim.limit], &mut self.limits[charge.claim.limit]);
+            let (index, limit) = (charge.claim.limit, &self.policy.limits[charge.claim.limit]);
             if verdict != Verdict::Go && (limit.shadow || charge.outcome != Outcome::Refused) {
                 continue;
             }
@@ -164,35 +147,14 @@ impl<'a> Tally<'a> {
             *worst = charge.outcome.max(*worst);
             let kind =
                 usize::from(charge.outcome >= Outcome::Delayed) + usize::from(charge.outcome == Outcome::Refused);
-            counts.timeline.reach(time)[kind] += 1;
+            self.timelines[index].reach(time)[kind] += 1;
             if kind > 0 {
-                counts.hit(charge, time, entry);
+                self.hits.add(charge, time, &played.entry, || played.key(index, &self.namer, self.columns));
             }
         }
         self.totals.warned += u64::from(enforced == Outcome::Warned);
         self.totals.shadow_delayed += u64::from(shadow == Outcome::Delayed);
         self.totals.shadow_refused += u64::from(shadow == Outcome::Refused);
-    }
-}
-
-impl OfLimit {
-    fn hit(&mut self, charge: &Charge, time: Time, entry: &Entry) {
-        if self.hits.len() >= MAX_KEYS && !self.hits.contains_key(&charge.claim.key) {
-            let kept: Vec<Fingerprint> = self.hardest(MAX_KEYS / 2).into_iter().map(|(key, _)| key).collect();
-            self.hits = kept.into_iter().filter_map(|key| self.hits.remove_entry(&key)).collect();
-            self.is_lossy = true;
-        }
-        let new = || Hit { refused: 0, delayed: 0, first: entry.clone(), last: time };
-        let hit = self.hits.entry(charge.claim.key).or_insert_with(new);
-        *if charge.outcome == Outcome::Refused { &mut hit.refused } else { &mut hit.delayed } += 1;
-        hit.last = hit.last.max(time);
-    }
-
-    pub fn hardest(&self, count: usize) -> Vec<(Fingerprint, &Hit)> {
-        let mut hits: Vec<_> = self.hits.iter().map(|(key, hit)| (*key, hit)).collect();
-        hits.sort_unstable_by_key(|(_, hit)| (Reverse((hit.refused + hit.delayed, hit.refused)), hit.first.origin));
-        hits.truncate(count);
-        hits
     }
 }
 
@@ -219,36 +181,4 @@ fn demand(limit: &Limit, charge: &Charge, time: Time, entry: &Entry, columns: &C
     };
     let cost = limit.cost.is_measured().then(measured).flatten().unwrap_or(estimate);
     Some(Demand { bucket: (claim.limit, claim.variant), numbers, key: claim.key, time, estimate, cost })
-}
-
-/// Spells out keys, which would cost too much to do for every request.
-pub struct Namer {
-    policy: Rc<Policy>,
-    classifier: Classifier,
-}
-
-impl Namer {
-    pub fn new(policy: &Policy, show_secrets: bool) -> Self {
-        let is_secret = |source: &Source| match source {
-            Source::Header(name) | Source::Query(name) if name != ":authority" => {
-                SECRET_WORDS.iter().any(|word| name.to_lowercase().contains(word))
-            }
-            other => matches!(other, Source::Cookie(_)),
-        };
-        let mut policy = policy.clone();
-        for limit in &mut policy.limits {
-            limit.show_key |= show_secrets || !limit.key.iter().flatten().any(is_secret);
-        }
-        let policy = Rc::new(policy);
-        Self { classifier: Classifier::new(policy.clone(), Secret::PUBLIC), policy }
-    }
-
-    /// The key that `entry` has under a limit, or its fingerprint if it may be a credential.
-    pub fn name(&self, limit: usize, entry: &Entry, columns: &Columns) -> String {
-        let mut request = Request::default();
-        entry.write_request(columns, &mut request);
-        let headers: Vec<_> = request.headers.iter().collect();
-        let classified = self.classifier.classify(&classify::Request::new(&self.policy, &headers, &request.attributes));
-        classified.claims.iter().find(|claim| claim.limit == limit).map(|claim| claim.key_text()).unwrap_or_default()
-    }
 }

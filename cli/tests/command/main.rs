@@ -4,6 +4,7 @@ mod any_log;
 mod check;
 mod check_envoy;
 mod explain;
+mod large;
 mod logs;
 mod render;
 mod replay;

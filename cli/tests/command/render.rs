@@ -82,3 +82,32 @@ fn a_wrong_policy_or_server_renders_nothing() {
         assert_eq!(policy("").run(&format!("render policy.yaml --for envoy --upstream {server}")).code, 2, "{server}");
     }
 }
+
+#[test]
+fn an_options_text_stays_one_value() {
+    let folder = policy("limits: {a: {concurrency: {max: 1}}}");
+    for (target, option) in
+        [("envoy", "cors-origin"), ("envoy", "module"), ("istio", "name"), ("envoy-gateway", "image")]
+    {
+        let out = folder.run(&format!("render policy.yaml --for {target} --{option} {{{{x}}}},\"#")).out;
+        assert!(out.contains(r##": "{{x}},\"#""##), "{out}");
+    }
+    assert!(
+        folder.run("render policy.yaml --for envoy --upstream no:80").out.contains("{address: \"no\", port_value: 80}")
+    );
+}
+
+#[test]
+fn a_server_takes_its_port_from_its_scheme_unless_it_has_one() {
+    let folder = policy("limits: {a: {concurrency: {max: 1}}}");
+    let cases = [
+        ("App_1:80", "app_1, port_value: 80}", false),
+        ("http://app:443/", "app, port_value: 443}", false),
+        ("https://xn--bcher-kva.example", "xn--bcher-kva.example, port_value: 443}", true),
+        ("rediss://[2001:DB8::1]", "\"2001:db8::1\", port_value: 6379}", true),
+    ];
+    for (server, address, tls) in cases {
+        let out = folder.run(&format!("render policy.yaml --for envoy --upstream {server}")).out;
+        assert!(out.contains(address) && out.contains("transport_socket") == tls, "{out}");
+    }
+}
