@@ -28,6 +28,10 @@ pub mod store;
 
 pub mod fleet;
 
+pub mod limiter;
+
+pub mod room;
+
 pub mod engine;
 
 pub mod wire;

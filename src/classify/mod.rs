@@ -42,6 +42,11 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// For a key that comes with no request.
+    pub fn of_key(limit: usize, key: Fingerprint) -> Self {
+        Self { limit, rule: 0, variant: None, key, weight: Amount::ONE, shown: None }
+    }
+
     /// The key as logs, alerts and pages show it.
     pub fn key_text(&self) -> String {
         self.shown.as_deref().map_or_else(|| self.key.short(), str::to_owned)

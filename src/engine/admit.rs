@@ -1,154 +1,227 @@
-//! All or nothing: a request is charged to every one of its limits, or to none.
+//! A request's way to its verdict. It is charged to every one of its limits, or to none.
 //!
-//! No write spans two pages. So every limit is read first, and a refusal then writes nothing.
+//! No write spans two pages. So every limit is planned first, and a refusal then writes nothing.
 //! If another worker gets in between, the charges made so far are undone. That can briefly refuse
 //! a third request, and never admits one too many.
 
-use super::Engine;
-use super::judge::Reading;
-use super::ticket::{Charge, Outcome, Refusal, Ticket};
-use crate::policy::{Kind, Limit, Policy};
-use crate::store::MAX_ATTEMPTS;
-use crate::units::{Amount, Now, Span};
+use super::state::{Engine, Planned};
+use super::ticket::{Progress, Refusal, Ticket, Verdict};
+use crate::fleet::BATCH;
+use crate::limiter::{Charge, Errand, Job, Outcome, Passage, Plan, Queue, Stake, Turn};
+use crate::store::{MAX_ATTEMPTS, Note};
+use crate::units::{Now, Span, Time};
 
-/// The enforced limits decide together. The shadow ones then do the same among themselves.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Group {
-    Enforced,
-    Shadow,
-}
-
-impl Group {
-    pub fn has(self, limit: &Limit) -> bool {
-        limit.shadow == (self == Self::Shadow)
-    }
-}
-
-/// A charge, by its index in the ticket, that has been judged and not yet written.
-struct Pending<'p> {
-    index: usize,
-    rank: usize,
-    limit: &'p Limit,
-    reading: Reading<'p>,
-}
+/// `Err` is the verdict of a request that gets no further for now.
+type Step = Result<(), Verdict>;
 
 impl Engine {
-    pub(super) fn admit(
-        &mut self,
-        policy: &Policy,
-        ticket: &mut Ticket,
-        group: Group,
-        now: Now,
-    ) -> Result<(), Refusal> {
-        let mut pending = self.judge_all(policy, ticket, group, now);
-        if let Err(refusal) = self.can_proceed(policy, ticket, group, now) {
-            describe(&pending, ticket, now);
-            return Err(refusal);
+    /// Takes a request as far as it can go: on arrival, and again whenever [`Self::pop_due`] names it.
+    pub fn advance(&mut self, ticket: &mut Ticket, now: Now) -> Verdict {
+        (self.context.now, ticket.decided) = (now, now);
+        let verdict = self.walk(ticket).err().unwrap_or(Verdict::Go);
+        if ticket.held.is_some() || (verdict == Verdict::Wait && ticket.visitor.line().is_some()) {
+            ticket.held = Some(now.steady - ticket.visitor.arrived);
         }
-        let asks: Vec<_> = pending.iter().filter_map(|it| Some((it.index, it.reading.must_ask()?))).collect();
-        if !asks.is_empty() {
-            // The other limits are judged again, and charged, when Redis has answered.
-            describe(&pending, ticket, now);
-            self.ask_redis(ticket, &asks, group, now)?;
+        if verdict != Verdict::Wait && self.context.fleet.is_some() && ticket.charges.iter().any(|it| it.fell_back) {
+            self.store.note(Note::FleetFallback);
         }
-        let mut result = Ok(());
-        while result.is_ok()
-            && !ticket.asking
-            && let Some(Pending { index, limit, reading, .. }) = pending.pop()
-            && let Some(charge) = ticket.charges.get_mut(index)
-        {
-            let attempts = MAX_ATTEMPTS - usize::from(std::mem::take(&mut ticket.lost_race));
-            result = self.charge(limit, charge, reading, attempts, now).and_then(|lease_ran_out| match lease_ran_out {
-                Some(wanted) => self.ask_redis(ticket, &[(index, wanted)], group, now),
-                None => Ok(()),
-            });
+        match verdict {
+            Verdict::Go => self.room.unseat(&mut ticket.visitor, now.steady),
+            Verdict::Wait => {}
+            Verdict::Refuse(_) => self.finish(ticket, false, now),
         }
-        // A lost race can turn a request that had no wait into one that has.
-        result = result.and_then(|()| self.can_proceed(policy, ticket, group, now));
-        if result.is_err() {
-            describe(&pending, ticket, now);
-            self.undo(policy, ticket, group, now);
+        verdict
+    }
+
+    #[inline(always)]
+    fn walk(&mut self, ticket: &mut Ticket) -> Step {
+        if ticket.visitor.line().is_some() {
+            self.keep_seat(ticket)?;
+        }
+        let delay = match ticket.progress {
+            Progress::Asking => return Err(Verdict::Wait),
+            Progress::Refused => return Err(Verdict::Refuse(Refusal::OverLimit)),
+            Progress::Paid { delay } => self.sit_out(ticket).map(|()| Some(delay))?,
+            Progress::Unpaid => None,
+        };
+        // This runs again after a delay, because a gate may have closed during it.
+        if self.has_queues {
+            self.pass_queues(ticket, ticket.visitor.arrived + delay.unwrap_or_default())?;
+        }
+        if delay.is_some() {
+            return Ok(());
+        }
+        self.charge_all(ticket, Turn::Together)?;
+        if self.has_shadows {
+            let _ = self.charge_all(ticket, Turn::Shadow);
+        }
+        let due = if ticket.visitor.line().is_some() { self.longest(ticket).map(|charge| charge.due) } else { None };
+        ticket.progress = Progress::Paid { delay: due.map_or(Span::ZERO, |due| due - ticket.decided.steady) };
+        if due.is_some() { self.sit_out(ticket) } else { Ok(()) }
+    }
+
+    /// The enforced charge that holds the request longest, if one still does.
+    fn longest<'t>(&self, ticket: &'t Ticket) -> Option<&'t Charge> {
+        let holds = |charge: &&Charge| charge.due > ticket.decided.steady && self.turn(charge) == Some(Turn::Together);
+        ticket.charges.iter().filter(holds).max_by_key(|charge| charge.due)
+    }
+
+    fn sit_out(&mut self, ticket: &mut Ticket) -> Step {
+        let Some(due) = self.longest(ticket).map(|charge| charge.due) else { return Ok(()) };
+        self.room.schedule(&mut ticket.visitor, due, false);
+        Err(Verdict::Wait)
+    }
+
+    fn keep_seat(&mut self, ticket: &mut Ticket) -> Step {
+        let (line, now) = (ticket.visitor.line(), ticket.decided.steady);
+        if !self.room.is_turned_out(&ticket.visitor, now) {
+            return Ok(());
+        }
+        if let Some(charge) = ticket.charges.iter_mut().find(|charge| Some(self.line(&charge.claim)) == line) {
+            charge.refuse(charge.due.max(now + Span::SECOND));
+            self.ask(charge.claim.limit, |limiter, context| limiter.standing(charge, context));
+        }
+        Err(Verdict::Refuse(Refusal::RoomFull))
+    }
+
+    /// Passes the limits that requests queue for, one after another. `since` is when that wait began.
+    fn pass_queues(&mut self, ticket: &mut Ticket, since: Time) -> Step {
+        let (visitor, now) = (&mut ticket.visitor, ticket.decided.steady);
+        for charge in &mut ticket.charges {
+            let line = self.line(&charge.claim);
+            let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn == Turn::Before) else {
+                continue;
+            };
+            let is_alone = &|| visitor.line().is_none() && self.room.waiting_in(line, now) == 0;
+            let queue = Queue { since, is_behind: self.room.is_behind(visitor, line), is_alone };
+            let (refusal, retry_at) = match entry.limiter.pass(charge, &queue, &mut self.context) {
+                Passage::Pass => continue,
+                Passage::Refuse { retry_at } => (Refusal::OverLimit, retry_at),
+                Passage::Wait { retry_at, .. } if !self.room.seat(visitor, line, now) => (Refusal::RoomFull, retry_at),
+                Passage::Wait { wake, .. } => {
+                    self.room.schedule(visitor, wake, true);
+                    charge.outcome = Outcome::Delayed;
+                    return Err(Verdict::Wait);
+                }
+            };
+            charge.refuse(retry_at);
+            return Err(Verdict::Refuse(refusal));
+        }
+        Ok(())
+    }
+
+    /// Charges the limits of one turn that have not been charged yet.
+    fn charge_all(&mut self, ticket: &mut Ticket, turn: Turn) -> Step {
+        let mut asks = Vec::new();
+        for (index, charge) in ticket.charges.iter_mut().enumerate().filter(|(_, charge)| charge.stake == Stake::None) {
+            self.plan(index, charge, turn, &mut asks);
+        }
+        // A lost race can turn a request that had no wait into one that has, or that must ask.
+        let mut losses = (0, 0);
+        let result = loop {
+            if (!ticket.is_plain() || !asks.is_empty())
+                && let Err(verdict) = self.check(ticket, turn, &mut asks)
+            {
+                break Err(verdict);
+            }
+            let Err(index) = self.commit(ticket) else { break Ok(()) };
+            losses = (index, if losses.0 == index { losses.1 + 1 } else { 1 });
+            let Some(charge) = ticket.charges.get_mut(index) else { break Ok(()) };
+            if losses.1 == MAX_ATTEMPTS {
+                self.ask(charge.claim.limit, |limiter, context| limiter.standing(charge, context));
+                charge.refuse(ticket.decided.steady + Span::SECOND);
+                break Err(Verdict::Refuse(Refusal::Contended));
+            }
+            self.plan(index, charge, turn, &mut asks);
+        };
+        if let Err(verdict) = result {
+            self.abandon(ticket, turn, verdict);
         }
         result
     }
 
-    fn ask_redis(
-        &mut self,
-        ticket: &mut Ticket,
-        asks: &[(usize, Amount)],
-        group: Group,
-        now: Now,
-    ) -> Result<(), Refusal> {
-        if self.ask(ticket, asks, group == Group::Shadow, now) { Ok(()) } else { Err(Refusal::QueueFull) }
+    #[inline(always)]
+    fn plan(&mut self, index: usize, charge: &mut Charge, turn: Turn, asks: &mut Vec<Errand>) {
+        let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|entry| entry.turn == turn) else { return };
+        charge.reopen();
+        match entry.limiter.plan(charge, &mut self.context) {
+            Plan::Write(slot) => self.plans.push(Planned { rank: entry.rank, index, slot }),
+            Plan::Ask(errand) => asks.push(*errand),
+            Plan::Done => {}
+        }
     }
 
-    /// Judges the group's unpaid charges. The last of the result is the first to be written.
-    fn judge_all<'p>(&mut self, policy: &'p Policy, ticket: &mut Ticket, group: Group, now: Now) -> Vec<Pending<'p>> {
-        let mut pending = Vec::<Pending<'p>>::new();
-        for (index, charge) in
-            ticket.charges.iter_mut().enumerate().filter(|(_, charge)| !charge.is_paid() && !charge.is_in_flight())
+    /// Writes the plans. `Err` is the index of a charge whose page another worker has changed.
+    #[inline(always)]
+    fn commit(&mut self, ticket: &mut Ticket) -> Result<(), usize> {
+        while let Some(Planned { index, slot, .. }) = self.plans.pop()
+            && let Some(charge) = ticket.charges.get_mut(index)
         {
-            let in_group = |limit: &&Limit| group.has(limit) && !matches!(limit.kind, Kind::Upstream(_));
-            let Some(limit) = policy.limits.get(charge.claim.limit).filter(in_group) else { continue };
-            let Some(reading) = self.judge(limit, charge, now) else { continue };
-            let rank = charge.rank(limit);
-            pending.insert(pending.partition_point(|other| other.rank < rank), Pending { index, rank, limit, reading });
+            if self.ask(charge.claim.limit, |limiter, context| limiter.commit(charge, &slot, context)) == Some(false) {
+                return Err(index);
+            }
         }
-        pending
+        Ok(())
     }
 
-    /// Whether no limit refuses, and there is a place to wait if one delays.
-    fn can_proceed(&mut self, policy: &Policy, ticket: &mut Ticket, group: Group, now: Now) -> Result<(), Refusal> {
-        if ticket.charges.iter().all(|charge| charge.outcome < Outcome::Delayed) {
-            return Ok(());
-        }
-        let in_group = |charge: &Charge| policy.limits.get(charge.claim.limit).is_some_and(|limit| group.has(limit));
-        if ticket.charges.iter().any(|charge| in_group(charge) && charge.outcome == Outcome::Refused) {
-            return Err(Refusal::OverLimit);
-        }
-        let delaying =
-            ticket.charges.iter().enumerate().filter(|(_, charge)| in_group(charge) && charge.due > now.steady);
-        let longest = delaying.max_by_key(|(_, charge)| charge.due).filter(|_| group == Group::Enforced);
-        let Some((index, line)) = longest.map(|(index, charge)| (index, (charge.claim.limit, charge.claim.key))) else {
-            return Ok(());
+    /// Whether the plans may be written: no limit refuses, there is a seat if one delays, and none has to ask.
+    #[inline(never)]
+    fn check(&mut self, ticket: &mut Ticket, turn: Turn, asks: &mut Vec<Errand>) -> Step {
+        // A shadow gate stands apart, as an enforced one does.
+        let decides = |charge: &Charge| {
+            let entry = self.limits.get(charge.claim.limit);
+            entry.is_some_and(|entry| entry.turn == turn && entry.limiter.turn() == Turn::Together)
         };
-        if self.seat(ticket, line, now.steady) {
-            return Ok(());
+        if ticket.charges.iter().any(|charge| charge.outcome == Outcome::Refused && decides(charge)) {
+            return Err(Verdict::Refuse(Refusal::OverLimit));
         }
-        ticket.charges.get_mut(index).into_iter().for_each(|charge| charge.refuse(charge.due));
-        Err(Refusal::RoomFull)
-    }
-
-    /// Gives the lease to ask Redis for, if other workers have used up the one that it was judged by.
-    fn charge<'p>(
-        &mut self,
-        limit: &'p Limit,
-        charge: &mut Charge,
-        mut reading: Reading<'p>,
-        attempts: usize,
-        now: Now,
-    ) -> Result<Option<Amount>, Refusal> {
-        for _ in 0..attempts {
-            if self.commit(limit, charge, reading, now).is_some() {
-                return Ok(None);
-            }
-            reading = self.judge(limit, charge, now).ok_or(Refusal::Contended)?;
-            if charge.outcome == Outcome::Refused {
-                reading.describe(charge, now);
-                return Err(Refusal::OverLimit);
-            }
-            if let Some(wanted) = reading.must_ask() {
-                return Ok(Some(wanted));
+        if let Some(claim) = self.longest(ticket).filter(|_| turn == Turn::Together).map(|charge| &charge.claim) {
+            let (limit, line) = (claim.limit, self.line(claim));
+            if !self.room.seat(&mut ticket.visitor, line, ticket.decided.steady) {
+                let longest = ticket.charges.iter_mut().filter(|charge| charge.claim.limit == limit);
+                longest.for_each(|charge| charge.refuse(charge.due));
+                return Err(Verdict::Refuse(Refusal::RoomFull));
             }
         }
-        reading.describe(charge, now);
-        charge.refuse(now.steady + Span::SECOND);
-        Err(Refusal::Contended)
+        if asks.is_empty() { Ok(()) } else { self.ask_store(ticket, turn, std::mem::take(asks)) }
     }
-}
 
-fn describe(pending: &[Pending<'_>], ticket: &mut Ticket, now: Now) {
-    for Pending { index, reading, .. } in pending {
-        ticket.charges.get_mut(*index).into_iter().for_each(|charge| reading.describe(charge, now));
+    /// The other limits are planned again, and charged, when the store has answered. A shadow limit
+    /// never waits, so it goes by what this proxy last heard.
+    fn ask_store(&mut self, ticket: &mut Ticket, turn: Turn, errands: Vec<Errand>) -> Step {
+        let (waits, now) = (turn != Turn::Shadow, ticket.decided.steady);
+        let asking: Vec<usize> = errands.iter().map(|errand| errand.claim.limit).collect();
+        let job = Job { stream: waits.then_some(ticket.visitor.id), errands };
+        // What a shadow limit asks must never make a request queue for longer.
+        let fleet = self.context.fleet.as_mut().filter(|fleet| waits || fleet.urgent_jobs() < BATCH / 2);
+        let queued = fleet.is_some_and(|fleet| fleet.push(job, now));
+        for charge in ticket.charges.iter_mut().filter(|charge| asking.contains(&charge.claim.limit)) {
+            match (waits, queued) {
+                (true, true) => ticket.progress = Progress::Asking,
+                (true, false) => charge.refuse(now + Span::SECOND),
+                (false, true) => charge.stake = Stake::Cost,
+                (false, false) => {}
+            }
+        }
+        match (waits, queued) {
+            (_, false) => Err(Verdict::Refuse(Refusal::QueueFull)),
+            (true, true) => Err(Verdict::Wait),
+            (false, true) => Ok(()),
+        }
+    }
+
+    /// Drops the plans that are left and, after a refusal, undoes those that were written.
+    #[inline(never)]
+    fn abandon(&mut self, ticket: &mut Ticket, turn: Turn, verdict: Verdict) {
+        while let Some(Planned { index, .. }) = self.plans.pop()
+            && let Some(charge) = ticket.charges.get_mut(index)
+        {
+            self.ask(charge.claim.limit, |limiter, context| limiter.standing(charge, context));
+        }
+        for charge in &mut ticket.charges {
+            if verdict != Verdict::Wait && self.turn(charge) == Some(turn) {
+                self.give_back(charge);
+            }
+        }
     }
 }

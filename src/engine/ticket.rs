@@ -1,14 +1,8 @@
 //! What the engine knows of one request, from its arrival to its end.
 
-use super::fleet::Paid;
-use super::room::Place;
-use crate::classify::Claim;
-use crate::limit::{Gate, Tokens};
-use crate::policy::Limit;
-use crate::store::Placed;
-use crate::units::{Amount, Now, Span, Time};
-
-pub type StreamId = u32;
+use crate::limiter::{Charge, Outcome, Stake};
+use crate::room::Visitor;
+use crate::units::{Now, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -26,116 +20,38 @@ pub enum Refusal {
     RoomFull,
     /// It lost every race for its key's page.
     Contended,
-    /// Too many requests were waiting for Redis.
+    /// Too many requests were waiting for the fleet's store.
     QueueFull,
 }
 
-/// What one limit made of a request, mildest first. For a shadow limit, what it would have made.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outcome {
-    Admitted,
-    Warned,
-    Delayed,
-    Refused,
-}
-
-/// Where a key stands against a limit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Standing {
-    pub quota: Amount,
-    pub remaining: Amount,
-    /// When all of the quota will be back.
-    pub recovered_at: Time,
-    /// When another such request would pass without waiting.
-    pub next_at: Time,
-}
-
-/// One limit's part in a request.
-#[derive(Clone, Debug)]
-pub struct Charge {
-    pub claim: Claim,
-    pub outcome: Outcome,
-    /// The estimate, until a measurement replaces it.
-    pub cost: Amount,
-    /// A gate has none.
-    pub standing: Option<Standing>,
-    /// Until when this limit holds the request.
-    pub due: Time,
-    /// When the client is asked to come back.
-    pub retry_at: Option<Time>,
-    pub(super) receipt: Receipt,
-    /// Whether `on_failure` decides it, for want of Redis.
-    pub(super) fell_back: bool,
-    /// Whether it stands for no request, so that judging it must change nothing.
-    pub(super) only_looking: bool,
-}
-
-/// What is needed to settle or undo a charge.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Receipt {
+/// How far along the admission path a request has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Progress {
+    #[default]
     Unpaid,
-    /// The bucket as the charge left it.
-    Tokens(Tokens, Placed),
-    /// The time that the usage was booked at.
-    Usage(Time, Placed),
-    Fleet(Paid),
-    InFlight,
-    /// Let through by the closing that has this reset time.
-    Released(Time),
-    /// The gate as the probe left it.
-    Probe(Gate),
+    /// It waits for the fleet's store.
+    Asking,
+    /// The fleet's store has refused it.
+    Refused,
+    /// Its limits have been charged, and hold it for this long.
+    Paid { delay: Span },
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Ticket {
-    pub id: StreamId,
+    pub visitor: Visitor,
     /// In the order in which the rules name their limits.
     pub charges: Vec<Charge>,
-    pub arrived: Time,
     /// When the latest verdict was given.
     pub decided: Now,
-    /// What the request's body counts for in the waiting room.
-    pub body_bytes: u64,
-    /// How long buckets and usage hold it. `None` until they have admitted it.
-    pub(super) delay: Option<Span>,
-    pub(super) place: Option<Place>,
-    pub(super) waited: bool,
-    /// Whether it waits for Redis to answer.
-    pub(super) asking: bool,
-    /// Whether the short cut has used up one of the next charge's attempts.
-    pub(super) lost_race: bool,
-}
-
-impl Charge {
-    pub(super) fn refuse(&mut self, retry_at: Time) {
-        (self.outcome, self.retry_at) = (Outcome::Refused, Some(retry_at));
-    }
-
-    /// Higher ranks are written first. The limit with the most key parts leads, so what many clients
-    /// share is charged last and is never undone.
-    #[inline(always)]
-    pub(super) fn rank(&self, limit: &Limit) -> usize {
-        (limit.key.len() + 1) << 16 | self.claim.limit
-    }
-
-    pub fn is_probe(&self) -> bool {
-        matches!(self.receipt, Receipt::Probe(_))
-    }
-
-    pub fn is_in_flight(&self) -> bool {
-        self.receipt == Receipt::InFlight
-    }
-
-    /// Whether a bucket or a window holds `cost` for this request.
-    pub fn is_paid(&self) -> bool {
-        matches!(self.receipt, Receipt::Tokens(..) | Receipt::Usage(..) | Receipt::Fleet(_))
-    }
+    pub(super) held: Option<Span>,
+    pub(super) progress: Progress,
 }
 
 impl Ticket {
-    /// How long the request was held, if it was.
+    /// How long the request was in the waiting room, if it was.
     pub fn held(&self) -> Option<Span> {
-        self.waited.then(|| self.decided.steady - self.arrived)
+        self.held
     }
 
     /// Whether no limit warned, delayed or refused it.
@@ -144,13 +60,15 @@ impl Ticket {
         self.charges.iter().all(|charge| charge.outcome == Outcome::Admitted)
     }
 
-    pub fn is_seated(&self) -> bool {
-        self.place.is_some()
+    pub fn has(&self, stake: Stake) -> bool {
+        self.charges.iter().any(|charge| charge.stake == stake)
     }
 
-    /// Takes over what was paid for the same request before Envoy redirected it internally.
+    /// Takes over what was paid for the same request before Envoy redirected it internally. The
+    /// upstream has done that work, so it stays paid for whatever becomes of this leg.
     pub fn inherit(&mut self, earlier: Self) {
-        for paid in earlier.charges.into_iter().filter(Charge::is_paid) {
+        for mut paid in earlier.charges.into_iter().filter(Charge::is_paid) {
+            paid.stake = Stake::Spent;
             self.charges.retain(|charge| charge.claim.limit != paid.claim.limit);
             self.charges.push(paid);
         }

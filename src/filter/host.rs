@@ -1,21 +1,23 @@
-//! Envoy, as a worker's host.
+//! Envoy, as a worker's two ports.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::abi::{self, Map};
-use super::{attributes, pairs};
+use super::{attributes, imports, pairs};
 use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
-use crate::engine::StreamId;
 use crate::report::Meter;
 use crate::store::Shared;
-use crate::units::{Span, Time};
+use crate::units::{Span, StreamId, Time};
 use crate::wire::Reply;
-use crate::worker::{Call, Host};
+use crate::worker::{Call, Runtime, Stream};
 
 pub struct Envoy;
+
+/// The stream that host calls act on: the one whose event is being handled, or that was last selected.
+pub struct Current(pub StreamId);
 
 impl Shared for Envoy {
     #[inline(always)]
@@ -27,14 +29,9 @@ impl Shared for Envoy {
     fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool {
         abi::swap_shared_data(name, value, version)
     }
-
-    #[inline(always)]
-    fn discard(&self, value: Vec<u8>) {
-        super::allocator::release(value);
-    }
 }
 
-impl Attributes for Envoy {
+impl Attributes for Current {
     fn attribute(&self, which: Attribute<'_>) -> Option<Value> {
         attributes::read(which, &abi::property)
     }
@@ -56,7 +53,7 @@ impl Meter for Envoy {
     }
 
     fn add(&self, metric: u32, amount: i64) {
-        abi::proxy_increment_metric(metric, amount);
+        imports::proxy_increment_metric(metric, amount);
     }
 
     fn value(&self, metric: u32) -> u64 {
@@ -64,7 +61,9 @@ impl Meter for Envoy {
     }
 }
 
-impl Host for Envoy {
+impl Runtime for Envoy {
+    type Stream = Current;
+
     #[inline(always)]
     fn monotonic(&self) -> Span {
         Span(abi::monotonic_nanoseconds() / 1_000)
@@ -85,7 +84,7 @@ impl Host for Envoy {
 
     fn set_timer(&self, delay: Option<Span>) {
         let millis = delay.map_or(0, |delay| delay.0.div_ceil(Span::MILLISECOND.0));
-        abi::proxy_set_tick_period_milliseconds(u32::try_from(millis).unwrap_or(u32::MAX));
+        imports::proxy_set_tick_period_milliseconds(u32::try_from(millis).unwrap_or(u32::MAX));
     }
 
     fn call(&self, call: Call<'_>) -> Option<u32> {
@@ -100,8 +99,16 @@ impl Host for Envoy {
         proxy_wasm::hostcalls::dispatch_http_call(call.cluster, headers, Some(call.body), Vec::new(), timeout).ok()
     }
 
-    fn select(&self, stream: StreamId) -> bool {
-        abi::select(stream)
+    /// A failed selection leaves another stream in effect, which must not be touched.
+    fn stream(&self, id: StreamId) -> Option<Current> {
+        abi::select(id).then_some(Current(id))
+    }
+}
+
+impl Stream for Current {
+    #[inline(always)]
+    fn id(&self) -> StreamId {
+        self.0
     }
 
     fn resume(&self) {

@@ -8,7 +8,9 @@
 mod abi;
 mod allocator;
 pub mod attributes;
+mod capabilities;
 mod host;
+mod imports;
 mod metadata;
 pub mod pairs;
 mod streams;
@@ -21,25 +23,14 @@ use proxy_wasm::types::LogLevel;
 
 use self::abi::{Buffer, Map};
 use self::host::Envoy;
-use crate::policy::Policy;
+use self::streams::Handle;
+use crate::policy::{FieldPath, Policy, PolicyError};
 use crate::worker::Worker;
 
 #[unsafe(no_mangle)]
 pub extern "C" fn _initialize() {
     proxy_wasm::set_log_level(LogLevel::Info);
     proxy_wasm::set_root_context(|id| Box::new(Root { id, worker: None }));
-}
-
-#[derive(Clone)]
-struct Handle(Rc<RefCell<Worker<Envoy>>>);
-
-impl Handle {
-    /// Envoy puts off whatever would call back in until the callback at hand has returned, so the
-    /// worker is never busy here.
-    #[inline(always)]
-    fn with<T>(&self, event: impl FnOnce(&mut Worker<Envoy>) -> T) -> Option<T> {
-        Some(event(&mut *self.0.try_borrow_mut().ok()?))
-    }
 }
 
 /// One VM can hold several roots, each with its own policy and worker.
@@ -55,10 +46,23 @@ impl Root {
     }
 }
 
+fn start(size: usize) -> Result<Worker<Envoy>, PolicyError> {
+    let allowed = |policy| match capabilities::denied(policy) {
+        Some(name) => {
+            let cause = format!("capability_restriction_config must allow {name}");
+            Err(PolicyError { path: FieldPath::default(), cause })
+        }
+        None => Ok(()),
+    };
+    allowed(None)?;
+    let policy = Rc::new(Policy::load(&abi::buffer(Buffer::Configuration, size))?);
+    allowed(Some(&policy))?;
+    Worker::new(policy.clone(), Rc::new(Envoy))
+}
+
 impl RootContext for Root {
     fn on_configure(&mut self, size: usize) -> bool {
-        let policy = Policy::load(&abi::buffer(Buffer::Configuration, size));
-        match policy.and_then(|policy| Worker::new(Rc::new(policy), Rc::new(Envoy))) {
+        match start(size) {
             Ok(worker) => self.set_worker(Some(Handle(Rc::new(RefCell::new(worker))))),
             Err(error) => {
                 log::error!("tidegate: policy refused: {error}");

@@ -4,10 +4,11 @@
 //! the ABI's names, so these are `quick_on_…` until `scripts/build-module.sh` renames them to `proxy_on_…`.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use super::abi::{self, Map};
-use super::host::Envoy;
-use super::{Handle, allocator, pairs};
+use super::host::{Current, Envoy};
+use super::{allocator, pairs};
 use crate::worker::{ById, Flow, Worker};
 
 const CONTINUE: u32 = 0;
@@ -17,6 +18,18 @@ unsafe extern "C" {
     // The SDK's.
     safe fn proxy_on_context_create(id: u32, root: u32);
     safe fn proxy_on_delete(id: u32);
+}
+
+#[derive(Clone)]
+pub(super) struct Handle(pub Rc<RefCell<Worker<Envoy>>>);
+
+impl Handle {
+    /// Envoy puts off whatever would call back in until the callback at hand has returned, so the
+    /// worker is never busy here.
+    #[inline(always)]
+    pub fn with<T>(&self, event: impl FnOnce(&mut Worker<Envoy>) -> T) -> Option<T> {
+        Some(event(&mut *self.0.try_borrow_mut().ok()?))
+    }
 }
 
 struct Routes {
@@ -61,21 +74,22 @@ extern "C" fn quick_on_context_create(id: u32, root: u32) {
 extern "C" fn quick_on_request_headers(id: u32, _: usize, end_of_stream: u32) -> u32 {
     // One call for all headers costs less than three for single ones.
     let raw = abi::headers(Map::Request);
-    let flow =
-        pairs::with_pairs(&raw, |headers| with_worker(id, |worker| worker.on_request(id, headers, end_of_stream == 0)));
+    let flow = pairs::with_pairs(&raw, |headers| {
+        with_worker(id, |worker| worker.on_request(&Current(id), headers, end_of_stream == 0))
+    });
     allocator::release(raw);
     if flow == Some(Flow::Stop) { PAUSE } else { CONTINUE }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_response_headers(id: u32, _: usize, _: u32) -> u32 {
-    with_worker(id, |worker| worker.on_response(id));
+    with_worker(id, |worker| worker.on_response(&Current(id)));
     CONTINUE
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_response_trailers(id: u32, _: usize) -> u32 {
-    with_worker(id, |worker| worker.on_trailers(id));
+    with_worker(id, |worker| worker.on_trailers(&Current(id)));
     CONTINUE
 }
 
@@ -83,7 +97,7 @@ extern "C" fn quick_on_response_trailers(id: u32, _: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_delete(id: u32) {
     match ROUTES.0.try_borrow_mut().map(|mut routes| routes.streams.remove(id)) {
-        Ok(Some(worker)) => worker.and_then(|it| it.with(|worker| worker.on_done(id))).unwrap_or_default(),
+        Ok(Some(worker)) => worker.and_then(|it| it.with(|worker| worker.on_done(&Current(id)))).unwrap_or_default(),
         Ok(None) => aside(proxy_on_delete as extern "C" fn(u32))(id),
         Err(_) => {}
     }

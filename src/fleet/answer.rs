@@ -3,9 +3,8 @@
 use super::batch::Cursors;
 use super::resp::{self, Reply};
 use crate::classify::one_line;
-use crate::limit::{Cell, Tokens, Window};
 use crate::store::Reader;
-use crate::units::{Amount, Fingerprint, Time};
+use crate::units::{Fingerprint, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -29,17 +28,6 @@ pub struct Change {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Row(pub Vec<u64>);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Taken {
-    pub tokens: Tokens,
-    /// Whether the request was charged, which takes every one of its buckets.
-    pub charged: bool,
-    /// Whether this bucket would have admitted it.
-    pub fits: bool,
-    pub ready: Time,
-    pub lease: Amount,
-}
-
 impl Row {
     fn read(input: &mut Reader<'_>) -> Option<Self> {
         let mut number = || input.array().map(|bytes| f64::from_le_bytes(bytes) as u64);
@@ -50,28 +38,8 @@ impl Row {
         Some(Self(numbers))
     }
 
-    fn at(&self, index: usize) -> u64 {
+    pub fn at(&self, index: usize) -> u64 {
         self.0.get(index).copied().unwrap_or(0)
-    }
-
-    pub fn tokens(&self) -> Tokens {
-        Tokens { spent: Amount(self.at(0)), at: Time(self.at(1)), round: self.at(2) as u32 }
-    }
-
-    pub fn taken(&self) -> Taken {
-        let (charged, fits) = (self.at(3) == 1, self.at(4) == 1);
-        Taken { tokens: self.tokens(), charged, fits, ready: Time(self.at(5)), lease: Amount(self.at(6)) }
-    }
-
-    pub fn window(&self) -> Window {
-        let cells = self.0.get(1..).unwrap_or_default().as_chunks().0.iter().take(32);
-        let cell = |&[age, amount]: &[u64; 2]| Cell { age: age as u8, amount: Amount(amount).min(Amount::MAX_STORED) };
-        Window { latest: Time(self.at(0)), cells: cells.map(cell).collect(), unsent: 0 }
-    }
-
-    /// A gate's reset time. `None` if an operator has reset the key.
-    pub fn reset_time(&self) -> Option<Time> {
-        Some(Time(self.at(0))).filter(|time| *time > Time::ZERO)
     }
 }
 

@@ -1,9 +1,7 @@
 //! One call to Redis: many operations for the one script.
 
 use super::resp;
-use crate::limit::{Tokens, Window};
-use crate::policy::{Bucket, Pace};
-use crate::units::{Amount, Fingerprint, Secret, Span};
+use crate::units::{Fingerprint, Secret};
 
 /// Sent whole with every call. That costs Redis a hash of a few kilobytes, and means that a
 /// restart, a failover or `SCRIPT FLUSH` can never answer `NOSCRIPT`.
@@ -27,70 +25,12 @@ impl Login {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Operation {
     pub table: u64,
     pub key: Fingerprint,
-    pub action: Action,
-}
-
-/// In those on a bucket, `slowest` is the limit's strictest numbers, by which the key expires.
-#[derive(Clone, Copy, Debug)]
-pub enum Action {
-    /// Takes `cost`, and up to `lease` more. `joined`: all or nothing with the next operation.
-    Take {
-        bucket: Bucket,
-        slowest: Bucket,
-        cost: Amount,
-        lease: Amount,
-        joined: bool,
-    },
-    /// A surcharge, or if negative a refund of what was charged in `round`. `waiter` is the bucket
-    /// as a waiter's charge left it; there is then no refund if another has reserved since.
-    Adjust {
-        bucket: Bucket,
-        slowest: Bucket,
-        change: i64,
-        round: Option<u32>,
-        waiter: Option<Tokens>,
-    },
-    Usage {
-        window: Span,
-        change: i64,
-    },
-    Close {
-        hold: Span,
-    },
-    Reset,
-}
-
-impl Action {
     /// The script's argument. Every number is under 2^53, so a double holds it exactly.
-    fn numbers(self) -> Vec<i64> {
-        let of_bucket = |code, bucket: Bucket, slowest: Bucket, rest: [i64; 4]| {
-            let pace = match bucket.pace {
-                Pace::Continuous => 0,
-                Pace::Stepped => 1,
-                Pace::Aligned => 2,
-            };
-            let shared = [code, bucket.capacity.0, bucket.gain.0, bucket.step.0, pace, slowest.gain.0, slowest.step.0];
-            [&shared.map(u64::cast_signed)[..], &rest].concat()
-        };
-        match self {
-            Self::Take { bucket, slowest, cost, lease, joined } => {
-                of_bucket(1, bucket, slowest, [bucket.max_wait.0, cost.0, lease.0, joined.into()].map(u64::cast_signed))
-            }
-            Self::Adjust { bucket, slowest, change, round, waiter } => {
-                let [spent, at] = waiter.map_or([-1; 2], |tokens| [tokens.spent.0, tokens.at.0].map(u64::cast_signed));
-                of_bucket(2, bucket, slowest, [change, round.map_or(-1, i64::from), spent, at])
-            }
-            Self::Usage { window, change } => {
-                vec![3, window.0.cast_signed(), Window::cell_width(window).cast_signed(), change]
-            }
-            Self::Close { hold } => vec![4, hold.0.cast_signed()],
-            Self::Reset => vec![5],
-        }
-    }
+    pub numbers: Vec<i64>,
 }
 
 fn doubles(numbers: &[i64]) -> Vec<u8> {
@@ -121,7 +61,7 @@ pub fn command(
     ["sequence", "usage-feed", "gate-feed"].into_iter().for_each(&mut key);
     operations.iter().for_each(|it| key(&format!("{:016x}{:016x}", it.table, it.key.0)));
     resp::argument(&mut out, &poll.map(|cursors| doubles(&cursors.map(u64::cast_signed))).unwrap_or_default());
-    operations.iter().for_each(|it| resp::argument(&mut out, &doubles(&it.action.numbers())));
+    operations.iter().for_each(|it| resp::argument(&mut out, &doubles(&it.numbers)));
     resp::command(&mut out, &[b"QUIT"]);
     out
 }

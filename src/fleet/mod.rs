@@ -1,14 +1,15 @@
-//! What fleet mode says to Redis and keeps of its answers. There is no I/O here.
+//! The one client of the fleet's store: its link, its batches and its script. It does no I/O, and
+//! carries jobs without knowing what they are for.
 
 mod answer;
 mod batch;
-mod lease;
+mod client;
 mod link;
 pub mod resp;
 #[cfg(test)]
 mod tests;
 
-pub use answer::{Answer, Change, Row, Taken};
-pub use batch::{Action, Cursors, Login, Operation, SCRIPT, command};
-pub use lease::{Draw, LEASE_LIFE, Lease};
+pub use answer::{Answer, Change, Row};
+pub use batch::{Cursors, Login, Operation, SCRIPT, command};
+pub use client::{BATCH, Client, Job, Report};
 pub use link::{Health, Link};

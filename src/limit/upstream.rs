@@ -1,7 +1,7 @@
 //! A gate: closed until the upstream's reset, then probed, then released at a steady pace.
 
 use super::Wear;
-use crate::policy::{Kind, Limit, Upstream};
+use crate::policy::Upstream;
 use crate::units::{Span, Time};
 
 /// With nobody asking for this long after the reset, there is no crowd left to hold back.
@@ -81,10 +81,7 @@ impl Gate {
         Self { open_at: now, ..*self }
     }
 
-    pub fn wear(&self, limit: &Limit, now: Time) -> Wear {
-        match &limit.strictest {
-            Kind::Upstream(upstream) if self.phase(upstream, now) == Phase::Open => Wear::Recovered,
-            _ => Wear::Heavy,
-        }
+    pub fn wear(&self, strictest: &Upstream, now: Time) -> Wear {
+        if self.phase(strictest, now) == Phase::Open { Wear::Recovered } else { Wear::Heavy }
     }
 }

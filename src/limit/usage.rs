@@ -1,8 +1,8 @@
 //! Consumption in a sliding window, and the four stages that it leads through.
 
 use super::Wear;
-use crate::policy::{Kind, Limit, Usage};
-use crate::units::{Amount, Now, Span, Time, mul_div};
+use crate::policy::Usage;
+use crate::units::{Amount, Span, Time, mul_div};
 
 const CELLS_PER_WINDOW: u64 = 30;
 
@@ -28,7 +28,6 @@ pub struct Cell {
 }
 
 impl Window {
-    #[inline(always)]
     pub fn cell_width(window: Span) -> u64 {
         window.0.div_ceil(CELLS_PER_WINDOW).max(1)
     }
@@ -47,7 +46,6 @@ impl Window {
         move |age| (if age == 0 { latest } else { start - Span(u64::from(age - 1) * width) }) + window
     }
 
-    #[inline(never)]
     pub fn used(&self, window: Span, now: Time) -> Amount {
         self.live(window, now).fold(Amount::ZERO, |sum, (cell, _)| sum + cell.amount)
     }
@@ -62,6 +60,14 @@ impl Window {
             (used, time) = (used - cell.amount, expiry);
         }
         time
+    }
+
+    /// When nothing will be left in the window; `now` if nothing is.
+    pub fn empty_at(&self, window: Span, now: Time) -> Time {
+        match self.cells.last() {
+            Some(Cell { age: 0, .. }) => now.max(self.latest + window),
+            _ => self.time_under(window, now, Amount::SMALLEST),
+        }
     }
 
     pub fn add(&self, window: Span, now: Time, amount: Amount) -> Self {
@@ -107,9 +113,8 @@ impl Window {
         self.unsent = self.unsent.saturating_add_unsigned(new.0).saturating_sub_unsigned(old.0).clamp(-most, most);
     }
 
-    pub fn wear(&self, limit: &Limit, now: Now) -> Wear {
-        let Kind::Usage(usage) = &limit.strictest else { return Wear::Heavy };
-        Wear::of(self.used(usage.window, now.steady), usage.limit)
+    pub fn wear(&self, strictest: &Usage, now: Time) -> Wear {
+        Wear::of(self.used(strictest.window, now), strictest.limit)
     }
 }
 

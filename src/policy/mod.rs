@@ -13,6 +13,7 @@ mod source;
 pub mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
+mod traits;
 
 use error::Checked;
 pub use error::{FieldPath, PolicyError, Step};

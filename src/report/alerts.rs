@@ -44,7 +44,7 @@ struct Alert {
 
 pub(super) struct Alerter {
     /// Until when each alert stays silent.
-    silences: Table,
+    silences: Table<Deadline>,
     collected: Vec<Alert>,
     /// The silences of the call in flight, if there is one.
     in_flight: Vec<Fingerprint>,
@@ -62,7 +62,7 @@ pub fn mail_address(text: &[u8]) -> Option<Box<str>> {
 
 impl Alerter {
     pub fn new(store: &Rc<Store>, namespace: &str) -> Self {
-        let silences = Table::named::<Deadline>(store, &["alerts", namespace], REMEMBERED);
+        let silences = Table::named(store, &["alerts", namespace], REMEMBERED);
         Self { silences, collected: Vec::new(), in_flight: Vec::new() }
     }
 

@@ -2,14 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Reporter;
 use super::access;
 use super::recent::Sighting;
+use super::reporter::Reporter;
 use super::stats::{LimitStat, PolicyStat};
 use crate::classify::Request;
 use crate::engine::Engine;
 use crate::limit::Phase;
-use crate::policy::{Kind, Limit, Status};
+use crate::policy::{Limit, Status};
 use crate::units::{Fingerprint, Now};
 use crate::wire::{Reply, timestamp};
 
@@ -136,9 +136,8 @@ impl Reporter {
 
     fn gate(&self, seen: &Sighting, engine: &Engine, now: Now) -> Option<Value> {
         let (index, limit, key) = self.locate(seen)?;
-        let Kind::Upstream(upstream) = &limit.strictest else { return None };
-        let gate = engine.gate(index, seen.key);
-        let state = match gate.phase(upstream, now.steady) {
+        let (phase, reset, waiting) = engine.queue(index, seen.key, now.steady)?;
+        let state = match phase {
             Phase::Closed => "closed",
             Phase::Probing => "probing",
             Phase::Releasing => "releasing",
@@ -149,10 +148,10 @@ impl Reporter {
             "label": limit.label,
             "key": key,
             "id": format!("{:016x}", seen.key.0),
-            "active": gate.reset > now.steady,
+            "active": reset > now.steady,
             "state": state,
-            "reset_at": timestamp(now.to_wall(gate.reset.max(seen.last))),
-            "deferred": engine.waiting_for(index, seen.key, now.steady),
+            "reset_at": timestamp(now.to_wall(reset.max(seen.last))),
+            "deferred": waiting,
             "closings": seen.count,
         }))
     }

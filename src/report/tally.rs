@@ -2,7 +2,6 @@
 //! worker that admits more than `BUSY` requests within a `SPELL` counts the rest together at its end.
 
 use super::stats::{LimitStat, Stats};
-use crate::engine::Ticket;
 use crate::units::{Span, Time};
 
 const SPELL: Span = Span::millis(50);
@@ -13,39 +12,33 @@ pub(super) struct Tally {
     uncounted: Vec<u32>,
     spell_ends: Time,
     in_spell: u32,
+    /// When to `flush`.
+    pub due: Time,
 }
 
 impl Tally {
     pub fn new(limits: usize) -> Self {
-        Self { uncounted: vec![0; limits], spell_ends: Time::ZERO, in_spell: 0 }
+        Self { uncounted: vec![0; limits], spell_ends: Time::ZERO, in_spell: 0, due: Time::NEVER }
     }
 
-    /// Gives the time at which to `flush`, when this is the first admission to be put off.
+    /// Begins on an admitted request.
     #[inline(always)]
-    pub fn add(&mut self, ticket: &Ticket, stats: &Stats) -> Option<Time> {
-        for charge in &ticket.charges {
-            if let Some(count) = self.uncounted.get_mut(charge.claim.limit) {
-                *count += 1;
-            }
+    pub fn begin(&mut self, now: Time) {
+        if now >= self.spell_ends {
+            (self.spell_ends, self.in_spell) = (now + SPELL, 0);
         }
-        self.in_spell += 1;
-        if ticket.decided.steady < self.spell_ends && self.in_spell > BUSY + 1 {
-            None
-        } else {
-            self.pace(ticket, stats)
+        self.in_spell = self.in_spell.saturating_add(1);
+        if self.in_spell > BUSY {
+            self.due = self.due.min(self.spell_ends);
         }
     }
 
-    #[inline(never)]
-    fn pace(&mut self, ticket: &Ticket, stats: &Stats) -> Option<Time> {
-        if ticket.decided.steady >= self.spell_ends {
-            (self.spell_ends, self.in_spell) = (ticket.decided.steady + SPELL, 1);
+    #[inline(always)]
+    pub fn add(&mut self, limit: usize, stats: &Stats) {
+        self.uncounted.get_mut(limit).into_iter().for_each(|count| *count += 1);
+        if self.in_spell <= BUSY {
+            self.count(limit, stats);
         }
-        if self.in_spell > BUSY {
-            return Some(self.spell_ends);
-        }
-        ticket.charges.iter().for_each(|charge| self.count(charge.claim.limit, stats));
-        None
     }
 
     fn count(&mut self, limit: usize, stats: &Stats) {
@@ -56,6 +49,6 @@ impl Tally {
 
     pub fn flush(&mut self, stats: &Stats) {
         (0..self.uncounted.len()).for_each(|limit| self.count(limit, stats));
-        self.spell_ends = Time::ZERO;
+        (self.spell_ends, self.due) = (Time::ZERO, Time::NEVER);
     }
 }

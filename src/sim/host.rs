@@ -1,10 +1,10 @@
-//! The simulated proxy, as a worker's host.
+//! The simulated proxy, as a worker's two ports.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::exchange::Exchanges;
-use super::{Exchange, Fields, Random, Stage};
+use super::exchange::{Exchange, Exchanges, Stage};
+use super::{Fields, Random};
 use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::engine::{StreamId, Ticket, Verdict};
@@ -12,7 +12,7 @@ use crate::report::Meter;
 use crate::store::Shared;
 use crate::units::{Now, Span, Time};
 use crate::wire::Reply;
-use crate::worker::{Call, Host};
+use crate::worker::{Call, Runtime, Stream};
 
 /// A call that a worker has started, and that has had no reply yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +64,13 @@ pub(super) struct RootHost {
     pub timer: Cell<Option<(Time, Span)>>,
 }
 
-impl RootHost {
+/// The exchange that was last selected.
+pub(super) struct Current {
+    pub world: Rc<World>,
+    pub id: StreamId,
+}
+
+impl Current {
     fn wake(&self) {
         self.world.current(|it| with(&self.world.woken, |woken| woken.push(it.id)));
     }
@@ -80,7 +86,7 @@ impl Shared for RootHost {
     }
 }
 
-impl Attributes for RootHost {
+impl Attributes for Current {
     fn attribute(&self, which: Attribute<'_>) -> Option<Value> {
         self.world.current(|it| it.attributes.attribute(which))
     }
@@ -109,7 +115,9 @@ impl Meter for RootHost {
     }
 }
 
-impl Host for RootHost {
+impl Runtime for RootHost {
+    type Stream = Current;
+
     fn monotonic(&self) -> Span {
         self.world.now.get().steady - Time::ZERO
     }
@@ -149,8 +157,14 @@ impl Host for RootHost {
         Some(token)
     }
 
-    fn select(&self, stream: StreamId) -> bool {
-        with(&self.world.exchanges, |all| all.select(stream).is_some())
+    fn stream(&self, id: StreamId) -> Option<Current> {
+        with(&self.world.exchanges, |all| all.select(id).is_some()).then(|| Current { world: self.world.clone(), id })
+    }
+}
+
+impl Stream for Current {
+    fn id(&self) -> StreamId {
+        self.id
     }
 
     fn resume(&self) {

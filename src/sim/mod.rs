@@ -30,7 +30,7 @@ use std::rc::Rc;
 use exchange::Exchanges;
 pub use exchange::{Exchange, Stage};
 pub use host::PendingCall;
-use host::{RootHost, World, with};
+use host::{Current, RootHost, World, with};
 pub use memory::Memory;
 pub use message::{Fields, Request, Response};
 pub use properties::{Properties, Property};
@@ -146,7 +146,12 @@ impl Proxy {
         let id = with(&self.world.exchanges, |all| all.open(number, &request.attributes, self.now()));
         if let Some(root) = self.roots.get_mut(&number) {
             root.streams += 1;
-            if root.worker.on_request(id, &request.headers.pairs(), request.has_body) == Flow::Continue {
+            if root.worker.on_request(
+                &Current { world: self.world.clone(), id },
+                &request.headers.pairs(),
+                request.has_body,
+            ) == Flow::Continue
+            {
                 self.world.send_upstream();
             }
         }
@@ -165,7 +170,7 @@ impl Proxy {
             Some(it.root)
         });
         if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {
-            root.worker.on_response(id);
+            root.worker.on_response(&Current { world: self.world.clone(), id });
         }
     }
 
@@ -177,7 +182,7 @@ impl Proxy {
             Some(it.root)
         });
         if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {
-            root.worker.on_trailers(id);
+            root.worker.on_trailers(&Current { world: self.world.clone(), id });
         }
     }
 
@@ -196,7 +201,7 @@ impl Proxy {
 
     fn finish(&mut self, number: u64, id: StreamId) {
         let Some(root) = self.roots.get_mut(&number) else { return };
-        root.worker.on_done(id);
+        root.worker.on_done(&Current { world: self.world.clone(), id });
         root.streams = root.streams.saturating_sub(1);
         if root.streams == 0 && !self.serving.contains(&number) {
             self.roots.remove(&number);
@@ -212,7 +217,10 @@ impl Proxy {
             let replied =
                 |all: &mut Exchanges| all.select(id).filter(|it| it.stage == Stage::Replied).map(|it| it.root);
             let Some(number) = with(&self.world.exchanges, replied) else { continue };
-            self.roots.get_mut(&number).into_iter().for_each(|root| root.worker.on_response(id));
+            self.roots
+                .get_mut(&number)
+                .into_iter()
+                .for_each(|root| root.worker.on_response(&Current { world: self.world.clone(), id }));
             self.finish(number, id);
         }
         self.woken = woken;

@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use super::Shared;
 use super::record::{Reader, Record};
 use crate::limit::Wear;
 use crate::units::Fingerprint;
@@ -103,19 +102,8 @@ impl Slot {
     /// The key's state. A key without a slot may have been spending from the overflow slot, so it
     /// starts from that.
     #[inline(always)]
-    pub fn record<R: Record>(&self) -> R {
+    pub(super) fn record<R: Record>(&self) -> R {
         self.page.get(self.record.clone()).and_then(decode).unwrap_or_default()
-    }
-
-    /// The stored form of the key's own record, to change in place.
-    #[inline(always)]
-    pub fn own_record(&mut self) -> Option<&mut [u8]> {
-        self.page.get_mut(self.record.clone()).filter(|record| self.own && record.len() <= MAX_RECORD)
-    }
-
-    #[inline(always)]
-    pub fn discard(self, shared: &impl Shared) {
-        shared.discard(self.page);
     }
 
     /// Whether the record is the overflow slot's.

@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::{enforced, ietf};
-use crate::engine::{Charge, Outcome, Standing, Ticket};
-use crate::policy::{Dialect, Kind, Limit, Policy};
+use super::ietf;
+use super::shown::{HeaderMap, Shown, enforced, shown};
+use crate::engine::{Charge, Outcome, Ticket};
+use crate::policy::{Dialect, Policy};
 use crate::units::{Amount, Now, Span, Time};
 
 const LIMIT: &str = "x-ratelimit-limit";
@@ -19,51 +20,23 @@ const RETRY_AFTER: &str = "retry-after";
 /// The rest of an upstream's `x-ratelimit` set, which would be misread beside our numbers.
 const COMPANIONS: [&str; 6] = [LIMIT, RESOURCE, DELAY, COST, "x-ratelimit-used", "x-ratelimit-reset-after"];
 
-pub trait HeaderMap {
-    /// The first value.
-    fn get(&self, name: &str) -> Option<Vec<u8>>;
-    /// Replaces every value.
-    fn set(&mut self, name: &'static str, value: &[u8]);
-    fn remove(&mut self, name: &str);
-}
-
-/// A limit that has headers to send.
-#[derive(Clone, Copy)]
-pub(super) struct Shown<'a> {
-    pub limit: &'a Limit,
-    pub charge: &'a Charge,
-    pub standing: &'a Standing,
-}
-
-/// [`write_headers`], with no call in the usual case, which has no choice to make between limits.
+/// Whether the ticket's headers hold a time that is counted from when they are written. If not, any `now` will do.
 #[inline(always)]
-pub fn write_headers_in_line(policy: &Policy, ticket: &Ticket, now: Now, out: &mut impl HeaderMap) {
-    if let ([charge], [dialect @ (Dialect::XRatelimit | Dialect::Envoy | Dialect::AzureDevops)]) =
-        (&*ticket.charges, &*policy.dialects)
-        && let (Outcome::Admitted, Some(standing)) = (charge.outcome, &charge.standing)
-        && let Some(limit @ Limit { headers: true, shadow: false, .. }) = policy.limits.get(charge.claim.limit)
-    {
-        return x_ratelimit(*dialect, Shown { limit, charge, standing }, now, out);
-    }
-    write_headers(policy, ticket, now, out);
+pub fn counts_from_now(policy: &Policy, ticket: &Ticket) -> bool {
+    let waits = |charge: &Charge| {
+        charge.outcome != Outcome::Admitted || charge.standing.is_some_and(|it| it.next_at > ticket.decided.steady)
+    };
+    ticket.charges.iter().any(waits) || policy.dialects.contains(&Dialect::Ietf)
 }
 
 /// Adds the ticket's headers. Where the upstream sent the same ones, the set with less remaining stays.
-#[inline(never)]
-pub fn write_headers(policy: &Policy, ticket: &Ticket, now: Now, out: &mut dyn HeaderMap) {
-    let mut shown = Vec::with_capacity(ticket.charges.len());
-    for charge in &ticket.charges {
-        if let (Some(limit @ Limit { headers: true, shadow: false, .. }), Some(standing)) =
-            (policy.limits.get(charge.claim.limit), &charge.standing)
-        {
-            shown.push(Shown { limit, charge, standing });
-        }
-    }
+#[inline(always)]
+pub fn write_headers(policy: &Policy, ticket: &Ticket, now: Now, out: &mut impl HeaderMap) {
     for dialect in &policy.dialects {
         match dialect {
-            Dialect::Ietf => ietf::write(&shown, now, out),
-            Dialect::AzureCompute => azure_compute(&shown, out),
-            _ => tightest(shown.iter().copied()).into_iter().for_each(|shown| x_ratelimit(*dialect, shown, now, out)),
+            Dialect::Ietf => ietf::write(&Vec::from_iter(shown(policy, ticket)), now, out),
+            Dialect::AzureCompute => azure_compute(policy, ticket, out),
+            _ => tightest(shown(policy, ticket)).into_iter().for_each(|shown| x_ratelimit(*dialect, shown, now, out)),
         }
     }
     if !ticket.is_plain() {
@@ -82,8 +55,7 @@ fn write_waits(policy: &Policy, ticket: &Ticket, now: Now, out: &mut dyn HeaderM
     {
         out.set(DELAY, held.max(Span::MILLISECOND).decimal_seconds().to_string().as_bytes());
     }
-    let closed_gate =
-        limits.clone().find(|it| matches!(it.0.kind, Kind::Upstream(_)) && it.1.outcome == Outcome::Refused);
+    let closed_gate = limits.clone().find(|it| it.0.kind.upstream().is_some() && it.1.outcome == Outcome::Refused);
     if let Some((limit, charge)) = closed_gate.filter(|_| !policy.dialects.is_empty()) {
         // Whatever the dialect: Octokit knows a refusal only by these.
         set_number(out, REMAINING, 0);
@@ -106,13 +78,20 @@ pub(super) fn retry_after(policy: &Policy, ticket: &Ticket, now: Time) -> Option
 }
 
 /// The limit with the fewest requests left; of two alike, the one that takes longer to allow more.
+#[inline(always)]
 fn tightest<'a>(shown: impl Iterator<Item = Shown<'a>>) -> Option<Shown<'a>> {
     let rank = |Shown { limit, charge, standing }: &Shown<'_>| {
         let each = limit.cost.estimate.times(charge.claim.weight);
         let each = if each == Amount::ZERO { Amount::ONE } else { each };
         (charge.outcome != Outcome::Refused, standing.remaining.0 / each.0, Reverse(standing.next_at))
     };
-    shown.reduce(|best, other| if rank(&other) < rank(&best) { other } else { best })
+    let mut best: Option<Shown<'a>> = None;
+    for other in shown {
+        if best.is_none_or(|best| rank(&other) < rank(&best)) {
+            best = Some(other);
+        }
+    }
+    best
 }
 
 /// A number in decimal, at the end of `buffer`.
@@ -155,36 +134,31 @@ fn x_ratelimit(dialect: Dialect, shown: Shown<'_>, now: Now, out: &mut (impl Hea
         out.set(RESOURCE, limit.label.as_bytes());
     }
     if dialect == Dialect::AzureDevops {
-        set_amount(out, COST, taken(charge));
+        set_amount(out, COST, charge.taken());
     }
 }
 
-fn taken(charge: &Charge) -> Amount {
-    if charge.is_paid() { charge.cost } else { Amount::ZERO }
-}
-
-fn azure_compute(shown: &[Shown<'_>], out: &mut dyn HeaderMap) {
-    if shown.is_empty() || out.get(AZURE_REMAINING).is_some_and(|theirs| has_less_remaining(&theirs, shown)) {
-        return;
-    }
-    let (mut line, mut charged) = (Vec::with_capacity(256), Amount::ZERO);
-    for Shown { limit, standing, charge } in shown {
+#[inline(never)]
+fn azure_compute(policy: &Policy, ticket: &Ticket, out: &mut impl HeaderMap) {
+    let (mut line, mut charged, mut least) = (Vec::with_capacity(256), Amount::ZERO, u64::MAX);
+    for Shown { limit, standing, charge } in shown(policy, ticket) {
         line.extend_from_slice(limit.label.as_bytes());
         line.push(b';');
         line.extend_from_slice(digits(standing.remaining.floor(), &mut [0; 20]));
         line.push(b',');
-        charged = charged.max(taken(charge));
+        (charged, least) = (charged.max(charge.taken()), least.min(standing.remaining.floor()));
     }
-    line.pop();
-    out.set(AZURE_REMAINING, &line);
-    set_amount(out, "x-ms-request-charge", charged);
+    if line.pop().is_some() && !out.get(AZURE_REMAINING).is_some_and(|theirs| has_at_most(&theirs, least)) {
+        out.set(AZURE_REMAINING, &line);
+        set_amount(out, "x-ms-request-charge", charged);
+    }
 }
 
 #[cold]
-fn has_less_remaining(line: &[u8], ours: &[Shown<'_>]) -> bool {
+fn has_at_most(line: &[u8], remaining: u64) -> bool {
     let counts =
         line.split(|byte| *byte == b',').filter_map(|item| Amount::parse(item.rsplit(|byte| *byte == b';').next()?));
-    counts.min().is_some_and(|theirs| ours.iter().all(|it| theirs <= Amount::whole(it.standing.remaining.floor())))
+    counts.min().is_some_and(|theirs| theirs <= Amount::whole(remaining))
 }
 
 fn set_amount(out: &mut (impl HeaderMap + ?Sized), name: &'static str, amount: Amount) {

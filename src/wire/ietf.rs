@@ -2,8 +2,7 @@
 
 use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
 
-use super::headers::{HeaderMap, Shown};
-use crate::policy::Kind;
+use super::shown::{HeaderMap, Shown};
 use crate::units::Now;
 
 pub(super) const RATELIMIT: &str = "ratelimit";
@@ -24,10 +23,9 @@ pub(super) fn write(shown: &[Shown<'_>], now: Now, out: &mut dyn HeaderMap) {
             standing.remaining.floor(),
             (more_at - now.steady).seconds()
         ));
-        let unit = match limit.numbers(charge.claim.variant) {
-            Kind::Bucket(bucket) => format!("w={}", bucket.every.seconds()),
-            Kind::Usage(usage) => format!("w={}", usage.window.seconds()),
-            _ => "qu=\"concurrent-requests\"".into(),
+        let unit = match limit.numbers(charge.claim.variant).period() {
+            Some(period) => format!("w={}", period.seconds()),
+            None => "qu=\"concurrent-requests\"".into(),
         };
         policies.push(format!("\"{}\";q={};{unit}", limit.label, standing.quota.floor()));
     }

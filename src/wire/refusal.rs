@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use super::headers::{HeaderMap, retry_after, write_headers};
+use super::headers::{retry_after, write_headers};
 use super::reply::{GRPC_PERMISSION_DENIED, GRPC_RESOURCE_EXHAUSTED, Reply, problem};
-use super::{enforced, timestamp};
+use super::shown::{HeaderMap, enforced, timestamp};
 use crate::classify::Rejection;
 use crate::engine::{Charge, Outcome, Ticket};
-use crate::policy::{Dialect, Kind, Limit, Policy, Response};
-use crate::units::{Now, Span};
+use crate::policy::{Dialect, Limit, Policy, Response};
+use crate::units::Now;
 
 const REFUSED: &str = "tidegate_refused";
 const TEXT: &str = "text/plain";
@@ -22,9 +22,9 @@ pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
     let label = longest.map_or("", |(limit, _)| &limit.label);
     let message = || {
         let seconds = retry_after(policy, ticket, now.steady).unwrap_or(1);
-        match longest.map(|(limit, _)| &limit.kind) {
+        match longest.and_then(|(limit, _)| limit.kind.upstream()) {
             // PyGithub knows a rate limit by the start of this sentence.
-            Some(Kind::Upstream(_)) => {
+            Some(_) => {
                 format!("API rate limit exceeded at the upstream ({label}). Retry in {seconds} s.")
             }
             _ => format!("Rate limit exceeded: {label}. Retry in {seconds} s."),
@@ -99,11 +99,7 @@ fn azure_compute(refusing: &[(&Limit, &Charge)], now: Now) -> Reply {
     let detail = |(limit, charge): &(&Limit, &Charge)| {
         let target = limit.label.split_once('/').map_or(limit.label.as_str(), |(_, target)| target);
         let end = charge.retry_at.unwrap_or(now.steady);
-        let period = match limit.numbers(charge.claim.variant) {
-            Kind::Bucket(bucket) => bucket.every,
-            Kind::Usage(usage) => usage.window,
-            _ => Span::ZERO,
-        };
+        let period = limit.numbers(charge.claim.variant).period().unwrap_or_default();
         let message = json!({
             "operationGroup": target,
             "startTime": timestamp(now.to_wall((end - period).min(now.steady))),

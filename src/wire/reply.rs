@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::headers::HeaderMap;
+use super::shown::HeaderMap;
 
 pub(super) const GRPC_PERMISSION_DENIED: u8 = 7;
 pub(super) const GRPC_RESOURCE_EXHAUSTED: u8 = 8;

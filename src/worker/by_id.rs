@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 
-use crate::engine::StreamId;
+use crate::units::StreamId;
 
 const NEAR: usize = 256;
 

@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use super::Host;
+use super::ports::Runtime;
 use crate::fleet::Login;
 use crate::policy::{FieldPath, Fleet, PolicyError};
 use crate::store::{Reader, Store};
@@ -20,13 +20,15 @@ pub(super) struct Clock {
 }
 
 /// Reads the proxy's identity, which the first worker to get here makes up.
-pub(super) fn agree(host: &dyn Host, store: &Store) -> Option<(Secret, Clock)> {
+pub(super) fn agree(runtime: &impl Runtime, store: &Store) -> Option<(Secret, Clock)> {
     let decode = |bytes: &[u8]| {
         let mut input = Reader(bytes);
         Some((Secret(input.array()?), input.u64()?))
     };
     let fresh = || {
-        [host.random(), host.random(), host.wall().0.wrapping_sub(host.monotonic().0)].map(u64::to_le_bytes).concat()
+        [runtime.random(), runtime.random(), runtime.wall().0.wrapping_sub(runtime.monotonic().0)]
+            .map(u64::to_le_bytes)
+            .concat()
     };
     let stored = store.update_entry(ENTRY, &mut |stored| decode(stored).is_none().then(fresh)).ok()?;
     let (secret, origin) = decode(&stored)?;
@@ -34,10 +36,10 @@ pub(super) fn agree(host: &dyn Host, store: &Store) -> Option<(Secret, Clock)> {
 }
 
 /// The fleet's common hash key and its Redis login, from the VM's environment.
-pub(super) fn of_fleet(host: &dyn Host, fleet: &Fleet) -> Result<(Secret, Login), PolicyError> {
+pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret, Login), PolicyError> {
     let read = |field: &str, name: &str, shortest: usize| {
         // A secret that was saved to a file often ends in a line break.
-        let value = host.environment(name).map(|value| value.trim_ascii_end().to_vec());
+        let value = runtime.environment(name).map(|value| value.trim_ascii_end().to_vec());
         let cause = match value {
             Some(value) if value.len() >= shortest => return Ok(value),
             Some(_) => format!("{name} must hold at least {shortest} bytes"),
@@ -55,10 +57,10 @@ pub(super) fn of_fleet(host: &dyn Host, fleet: &Fleet) -> Result<(Secret, Login)
 
 impl Clock {
     #[inline(always)]
-    pub fn now(&mut self, host: &impl Host) -> Now {
-        let steady = Time(self.origin.wrapping_add(host.monotonic().0));
+    pub fn now(&mut self, runtime: &impl Runtime) -> Now {
+        let steady = Time(self.origin.wrapping_add(runtime.monotonic().0));
         if steady >= self.last_wall_reading.steady + WALL_INTERVAL {
-            self.last_wall_reading = Now { steady, wall: host.wall() };
+            self.last_wall_reading = Now { steady, wall: runtime.wall() };
         }
         Now { steady, wall: self.last_wall_reading.to_wall(steady) }
     }

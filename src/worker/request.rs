@@ -1,25 +1,36 @@
 //! A request's way from its headers to the upstream, or to a reply of ours.
 
+use super::base::Worker;
+use super::life::{Life, Phase};
+use super::ports::{Runtime, Stream};
 use super::state::wants_state;
-use super::{Flow, Host, Stream, Worker};
 use crate::classify::attribute::Attribute;
-use crate::classify::{Claim, Classifier, Headers, Rejection, Request};
-use crate::engine::{Charge, Outcome, StreamId, Ticket, Verdict};
-use crate::policy::{Kind, Limit, Policy};
-use crate::report::{PolicyStat, mail_address};
-use crate::units::Now;
+use crate::classify::{Attributes, Claim, Classifier, Headers, Rejection, Request};
+use crate::engine::{Charge, Outcome, Ticket, Verdict};
+use crate::policy::{Limit, Policy};
+use crate::report::mail_address;
+use crate::room::Visitor;
+use crate::units::{Now, Span, StreamId};
 use crate::wire::{self, Reply};
 
 /// What a body of unknown length counts for in the waiting room.
 const UNKNOWN_LENGTH: u64 = 1 << 20;
 
-impl<H: Host> Worker<H> {
+/// What Envoy is to do with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    /// The request is waiting, or has been answered.
+    Stop,
+}
+
+impl<R: Runtime> Worker<R> {
     #[inline(always)]
-    pub fn on_request(&mut self, id: StreamId, headers: Headers<'_>, has_body: bool) -> Flow {
-        let (host, policy, classifier) = (self.host.clone(), self.policy.clone(), self.classifier.clone());
-        let request = Request::new(&policy, headers, &*host);
+    pub fn on_request(&mut self, stream: &R::Stream, headers: Headers<'_>, has_body: bool) -> Flow {
+        let (policy, classifier) = (self.policy.clone(), self.classifier.clone());
+        let request = Request::new(&policy, headers, stream);
         classifier.classify_into(&request, &mut self.classified);
-        let flow = self.handle(id, &policy, &classifier, &request, has_body);
+        let flow = self.handle(stream, &policy, &classifier, &request, has_body);
         request.discard();
         flow
     }
@@ -27,53 +38,56 @@ impl<H: Host> Worker<H> {
     #[inline(always)]
     fn handle<'a>(
         &mut self,
-        id: StreamId,
+        stream: &R::Stream,
         policy: &'a Policy,
         classifier: &'a Classifier,
         request: &Request<'a>,
         has_body: bool,
     ) -> Flow {
         let is_ordinary = self.classified.rejection.is_none() && policy.status.is_none() && policy.usage_path.is_none();
-        if !is_ordinary && self.answer_unjudged(policy, classifier, request) {
+        if !is_ordinary && self.answer_unjudged(stream, policy, classifier, request) {
             self.unanswered = None;
             return Flow::Stop;
         }
-        self.host.matched(&self.classified.rules);
+        stream.matched(&self.classified.rules);
         self.reporter.classified(&self.classified);
         // An upstream that echoes headers would otherwise let a client name its own cost.
         for name in self.trusted_headers.iter().filter(|name| request.header(name).is_some()) {
-            self.host.remove_request_header(name);
+            stream.remove_request_header(name);
         }
         let (rule, shadow_denied) = (self.classified.rules.last().copied(), self.classified.shadow_denied);
-        let earlier = if self.unanswered.is_some() { self.redirected(request) } else { None };
-        if self.classified.claims.is_empty() && earlier.is_none() {
+        let is_redirected = self.unanswered.is_some() && self.is_redirected(stream, request);
+        if self.classified.claims.is_empty() && !is_redirected {
             if wants_state(policy, !shadow_denied) {
-                self.record_unjudged(None, rule, shadow_denied);
+                self.record_unjudged(stream, None, rule, shadow_denied);
             }
             return Flow::Continue;
         }
-        let now = self.clock.now(&*self.host);
-        let mut stream = self.spares.take(rule, shadow_denied);
-        self.engine.issue(&mut stream.ticket, id, &mut self.classified.claims, now);
-        if earlier.is_some()
-            || wants_state(policy, !shadow_denied)
-            || !self.engine.admit_at_once(&*self.host, &mut stream.ticket, now)
-        {
-            return self.judge(stream, earlier, policy, request, has_body);
+        let (now, mut life) = (self.now(), self.spares.pop().unwrap_or_else(fresh));
+        let bytes = if has_body && self.can_delay { body_bytes(request) } else { 0 };
+        self.engine.issue(&mut life.ticket, Visitor::new(stream.id(), now.steady, bytes), &mut self.classified.claims);
+        (life.shadow_denied, life.earlier_legs) = (rule.filter(|_| shadow_denied), Span::ZERO);
+        if is_redirected {
+            self.inherit(&mut life, now);
         }
-        self.host.decided(&stream.ticket, Verdict::Go);
-        let wakes_sooner = self.reporter.admitted(&stream.ticket);
-        stream.sent = true;
-        self.streams.insert(id, stream);
-        if wakes_sooner || self.store.has_notes() {
-            self.conclude();
+        let verdict = self.engine.advance(&mut life.ticket, now);
+        if policy.alerts.is_some() {
+            life.contact = contact(policy, request, &life.ticket, verdict);
         }
-        Flow::Continue
+        let flow = self.act(stream, life, verdict, verdict != Verdict::Go && is_grpc(request));
+        self.conclude();
+        flow
     }
 
     /// Answers a request for one of our own paths, or one that is turned away unjudged. Says whether it did.
     #[inline(never)]
-    fn answer_unjudged<'a>(&mut self, policy: &Policy, classifier: &'a Classifier, request: &Request<'a>) -> bool {
+    fn answer_unjudged<'a>(
+        &mut self,
+        stream: &R::Stream,
+        policy: &Policy,
+        classifier: &'a Classifier,
+        request: &Request<'a>,
+    ) -> bool {
         let asks_standing = policy.usage_path.as_ref().is_some_and(|path| path.matches(request.path()));
         let reply = if let Some((status, route)) =
             policy.status.as_ref().and_then(|it| Some((it, it.route(request.path())?)))
@@ -84,99 +98,86 @@ impl<H: Host> Worker<H> {
             self.standing(policy, classifier, request)
         } else if let Some(rejection) = &self.classified.rejection {
             let rule = self.classified.rules.last().copied();
-            self.host.matched(&self.classified.rules);
+            stream.matched(&self.classified.rules);
             self.reporter.classified(&self.classified);
-            self.record_unjudged(Some(rejection), rule, false);
+            self.record_unjudged(stream, Some(rejection), rule, false);
             wire::rejection(policy, rejection, rule, is_grpc(request))
         } else {
             return false;
         };
-        self.host.reply(&reply);
+        stream.reply(&reply);
         self.conclude();
         true
     }
 
-    #[inline(never)]
-    fn judge<'a>(
-        &mut self,
-        mut stream: Box<Stream>,
-        earlier: Option<Box<Stream>>,
-        policy: &'a Policy,
-        request: &Request<'a>,
-        has_body: bool,
-    ) -> Flow {
-        earlier.into_iter().for_each(|earlier| stream.ticket.inherit(earlier.ticket));
-        stream.ticket.body_bytes = if has_body { body_bytes(request) } else { 0 };
-        let now = stream.ticket.decided;
-        let verdict = self.engine.advance(&mut stream.ticket, now);
-        // Headers cannot be read later, so this is the time to keep what may be needed of them.
-        stream.grpc = verdict != Verdict::Go && is_grpc(request);
-        stream.contact = contact(policy, request, &stream.ticket, verdict);
-        let flow = self.act(stream, verdict);
-        self.conclude();
-        flow
+    /// Whether the request continues the stream that has just ended unanswered. If not, that is forgotten.
+    #[cold]
+    fn is_redirected(&mut self, stream: &R::Stream, request: &Request<'_>) -> bool {
+        let continues =
+            request.header("x-envoy-original-url").is_some() && stream.attribute(Attribute::Redirects).is_some();
+        self.unanswered.take_if(|_| !continues);
+        continues
     }
 
-    /// The stream that this request continues, if it is an internal redirect.
     #[cold]
-    fn redirected(&mut self, request: &Request<'_>) -> Option<Box<Stream>> {
-        self.unanswered.take().filter(|_| {
-            request.header("x-envoy-original-url").is_some() && self.host.attribute(Attribute::Redirects).is_some()
-        })
+    fn inherit(&mut self, life: &mut Life, now: Now) {
+        if let Some(earlier) = self.unanswered.take() {
+            life.earlier_legs = earlier.earlier_legs + (now.steady - earlier.ticket.decided.steady);
+            life.ticket.inherit(earlier.ticket);
+        }
     }
 
     fn standing<'a>(&mut self, policy: &Policy, classifier: &'a Classifier, request: &Request<'a>) -> Reply {
         let now = self.now();
-        let inspect = |claim: Claim| {
-            let limit = policy.limits.get(claim.limit)?;
-            Some((limit, self.engine.inspect(limit, claim, now)))
-        };
+        let inspect = |claim: Claim| Some((policy.limits.get(claim.limit)?, self.engine.inspect(claim, now)));
         wire::standing_reply(&classifier.carried(request).into_iter().filter_map(inspect).collect::<Vec<_>>(), now)
     }
 
     /// Asks again about a stream that is waiting.
     pub(super) fn revisit(&mut self, id: StreamId, now: Now) {
-        if self.streams.get_mut(id).is_none_or(|stream| stream.sent) {
-            return;
-        }
-        let Some(mut stream) = self.streams.remove(id) else { return };
-        // A failed selection leaves another stream in effect, which must not be touched.
-        if !self.host.select(id) {
-            return self.wind_up(stream);
-        }
-        let verdict = self.engine.advance(&mut stream.ticket, now);
-        if self.act(stream, verdict) == Flow::Continue {
-            self.host.resume();
+        let Some(&mut Phase::Waiting { grpc }) = self.lives.get_mut(id).map(|life| &mut life.phase) else { return };
+        let Some(mut life) = self.lives.remove(id) else { return };
+        let Some(stream) = self.runtime.stream(id) else { return self.abandon(life) };
+        let verdict = self.engine.advance(&mut life.ticket, now);
+        if self.act(&stream, life, verdict, grpc) == Flow::Continue {
+            stream.resume();
         }
     }
 
-    /// Carries a verdict out, and keeps the stream unless it is over.
-    fn act(&mut self, mut stream: Box<Stream>, verdict: Verdict) -> Flow {
-        self.update_gauges(&mut stream);
+    /// Carries a verdict out, and keeps the request's life unless it is over.
+    #[inline(always)]
+    fn act(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, grpc: bool) -> Flow {
+        self.update_gauges(&mut life);
         if verdict == Verdict::Wait {
-            self.host.held(&stream.ticket);
-            self.reporter.held(&stream.ticket, stream.contact.as_deref());
+            self.reporter.held(&life.ticket, life.contact.as_deref());
         } else {
-            self.host.decided(&stream.ticket, verdict);
-            self.reporter.decided(&stream.ticket, verdict, stream.contact.as_deref());
-            self.record_verdict(&stream, verdict);
+            stream.decided(&life.ticket, verdict);
+            self.reporter.decided(&life.ticket, verdict, life.contact.as_deref());
+            if self.has_state(&life) {
+                self.record_verdict(stream, &life, verdict);
+            }
         }
-        if let Verdict::Refuse(_) = verdict {
-            // The reply comes back through `on_response`, which will find no stream and add nothing.
-            self.host.reply(&wire::refusal(&self.policy, &stream.ticket, stream.grpc));
-            return Flow::Stop;
-        }
-        stream.sent = verdict == Verdict::Go;
-        self.streams.insert(stream.ticket.id, stream);
+        life.phase = match verdict {
+            Verdict::Go => Phase::Sent,
+            Verdict::Wait => Phase::Waiting { grpc },
+            Verdict::Refuse(_) => return self.refuse(stream, life, grpc),
+        };
+        self.lives.insert(stream.id(), life);
         if verdict == Verdict::Go { Flow::Continue } else { Flow::Stop }
     }
 
-    pub(super) fn update_gauges(&self, stream: &mut Stream) {
-        let current = (stream.ticket.is_seated(), stream.ticket.charges.iter().any(|charge| charge.is_in_flight()));
-        let (waiting, in_flight) = std::mem::replace(&mut stream.gauged, current);
-        self.reporter.stats.add(PolicyStat::Waiting, i64::from(current.0) - i64::from(waiting));
-        self.reporter.stats.add(PolicyStat::InFlight, i64::from(current.1) - i64::from(in_flight));
+    /// The reply comes back through `on_response`, which will find no life and add nothing.
+    #[inline(never)]
+    fn refuse(&mut self, stream: &R::Stream, life: Box<Life>, grpc: bool) -> Flow {
+        stream.reply(&wire::refusal(&self.policy, &life.ticket, grpc));
+        self.retire(life);
+        Flow::Stop
     }
+}
+
+#[inline(never)]
+fn fresh() -> Box<Life> {
+    Box::default()
 }
 
 fn is_grpc(request: &Request<'_>) -> bool {
@@ -189,11 +190,11 @@ fn body_bytes(request: &Request<'_>) -> u64 {
 }
 
 /// The user's mail address, if the request may come to raise an alert.
+#[inline(never)]
 fn contact<'a>(policy: &'a Policy, request: &Request<'a>, ticket: &Ticket, verdict: Verdict) -> Option<Box<str>> {
     let sources = &policy.alerts.as_ref()?.contact;
-    let eventful = |(limit, charge): (&Limit, &Charge)| {
-        charge.outcome >= Outcome::Delayed || matches!(limit.kind, Kind::Upstream(_))
-    };
+    let eventful =
+        |(limit, charge): (&Limit, &Charge)| charge.outcome >= Outcome::Delayed || limit.kind.upstream().is_some();
     if verdict == Verdict::Go && !wire::enforced(policy, ticket).any(eventful) {
         return None;
     }

@@ -2,7 +2,7 @@
 
 import time
 
-from harness import DIRECT, Request, Response, bucket, sleep_until, statuses
+from harness import DIRECT, Request, Response, bucket, by_path, sleep_until, statuses
 
 
 def test_exactly_the_capacity_passes_on_each_new_key_however_workers_race(start_envoy):
@@ -94,6 +94,16 @@ def test_an_internal_redirect_costs_one_token(start_envoy):
     assert [reply.status for reply in replies] == [200, 200, 429]
     assert [reply.headers.get_all("x-ratelimit-remaining") for reply in replies] == [["1"], ["0"], ["0"]]
     assert envoy.upstream.paths == ["/old", "/new"] * 2
+
+
+def test_work_before_a_redirect_stays_paid_for_when_the_second_leg_is_refused(start_envoy):
+    route = {"match": {"prefix": "/"}, "route": {"cluster": "upstream", "internal_redirect_policy": {}}}
+    envoy = start_envoy(by_path({"work": bucket(3), "result": bucket(1)}), routes=[route])
+    moved = Response(302, {"location": "http://api.example.com/result"})
+    envoy.upstream.handler = lambda arrival: moved if arrival.path == "/work" else Response()
+    assert envoy.request("/result").status == 200
+    assert envoy.repeat(10, "/work") == [429] * 10
+    assert envoy.upstream.paths == ["/result", "/work", "/work", "/work"]
 
 
 def test_a_client_cannot_pass_itself_off_as_redirected(start_envoy):

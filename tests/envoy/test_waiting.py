@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import socket
 import time
 
 import pytest
@@ -181,6 +182,18 @@ def test_bodies_count_against_max_waiting_bytes_and_one_of_unknown_length_as_a_m
     envoy.wait_for_count(3, "waiting")
     envoy.start(method="POST", body=[b"small"])
     envoy.wait_for_count(4, "waiting")
+
+
+def test_a_key_that_declares_all_of_max_waiting_bytes_makes_way_for_another(start_envoy):
+    envoy = start_envoy(held_for(FOREVER))
+    for user in ["greedy", "modest"]:
+        drain(envoy, {"x-user": user})
+    with socket.create_connection(("127.0.0.1", envoy.port), timeout=30) as greedy:
+        greedy.sendall(b"POST / HTTP/1.1\r\nhost: a\r\nx-user: greedy\r\ncontent-length: 268435456\r\n\r\n")
+        envoy.wait_for_count(1, "waiting")
+        modest = envoy.start("/", {"x-user": "modest"}, method="POST", body=b"small")
+        assert greedy.recv(12) == b"HTTP/1.1 429"
+    assert (envoy.count("waiting"), modest.done()) == (1, False)
 
 
 @pytest.mark.parametrize("protocol", ["http1", "http2"])

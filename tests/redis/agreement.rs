@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use tidegate::fleet::{Action, Operation, Taken};
+use tidegate::fleet::Operation;
 use tidegate::limit::{Tokens, Window};
+use tidegate::limiter::{Action, Taken};
 use tidegate::policy::{Bucket, Pace};
 use tidegate::sim::Random;
 use tidegate::units::{Amount, Fingerprint, Now, Span, Time};
@@ -56,7 +57,7 @@ struct Model {
 
 impl Model {
     fn operation(&self, action: Action) -> Operation {
-        Operation { table: 1, key: Fingerprint(self.key), action }
+        action.on(1, Fingerprint(self.key))
     }
 
     fn up_to_date(&self, now: Now) -> Tokens {
@@ -134,7 +135,7 @@ fn buckets_agree_on_random_histories() {
             if random.below(3) == 0 {
                 let (operation, expected) = models[index].adjust(&random, now);
                 assert_eq!(
-                    server.run(&[operation], None, time).results[0].tokens(),
+                    server.run(std::slice::from_ref(&operation), None, time).results[0].tokens(),
                     expected,
                     "{context}: {operation:?}"
                 );
@@ -149,7 +150,8 @@ fn buckets_agree_on_random_histories() {
             let model @ Model { bucket, tokens, .. } = &models[index];
             huge += u32::from(u128::from(tokens.spent.0) * u128::from(bucket.step.0) > 1 << 64);
             if *tokens != before {
-                let until_full = (tokens.time_of(bucket, now, Amount::ZERO) - time).min(LONGEST_LIFE);
+                let until_full =
+                    (tokens.level(bucket, now).time_of(bucket, now, Amount::ZERO) - time).min(LONGEST_LIFE);
                 let life = server.life(&model.operation(Action::Reset)) + Span(started.elapsed().as_micros() as u64);
                 assert!(life >= until_full + GRACE, "{context}: the key expires before the bucket is full");
             }
@@ -171,8 +173,7 @@ fn usage_agrees_on_random_histories() {
                 (Amount(part(&random, scale)), random.below(if seed % 2 == 0 { 4 } else { 30 }) == 0);
             model = if is_refund { model.refund(window, None, amount) } else { model.add(window, time, amount) };
             let change = if is_refund { -amount.0.cast_signed() } else { amount.0.cast_signed() };
-            let operation =
-                Operation { table: 1, key: Fingerprint(seed + 1), action: Action::Usage { window, change } };
+            let operation = Action::Usage { window, change }.on(1, Fingerprint(seed + 1));
             let stored = server.run(&[operation], None, time).results[0].window();
             let future = |it: &Window| Vec::from_iter((0..64).map(|n| it.used(window, time + Span(window.0 / 60 * n))));
             assert_eq!((stored.latest, future(&stored)), (model.latest, future(&model)), "seed {seed}, step {step}");
@@ -186,11 +187,8 @@ fn usage_agrees_on_random_histories() {
 #[ignore = "needs redis-server"]
 fn a_feed_gives_each_changed_key_once_however_long_it_is() {
     let server = Server::start("feed");
-    let close = |key, seconds| Operation {
-        table: u64::MAX - 1,
-        key: Fingerprint(u64::MAX - key),
-        action: Action::Close { hold: Span::secs(seconds) },
-    };
+    let close =
+        |key, seconds| Action::Close { hold: Span::secs(seconds) }.on(u64::MAX - 1, Fingerprint(u64::MAX - key));
     server.run(&Vec::from_iter((0..600).map(|key| close(key, 60))), None, START);
     // Only a longer hold is a change, and Redis's clock may step back.
     server.run(&[close(0, 120), close(1, 30)], None, START - Span::SECOND);

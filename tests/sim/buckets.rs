@@ -1,7 +1,7 @@
 //! Token buckets: refills, two levels, shadow mode and config updates.
 
 use serde_json::{Value, json};
-use tidegate::sim::Request;
+use tidegate::sim::{Request, Response};
 use tidegate::units::Span;
 
 use crate::rig::{Rig, Seen, by_path, merged, only, slow_bucket};
@@ -146,5 +146,17 @@ fn an_internal_redirect_takes_one_token_and_a_client_cannot_pass_for_one() {
         rig.hang_up(&[first]);
         rig.send(0, &second);
         assert_eq!(rig.get("/").remaining(), left);
+    }
+}
+
+#[test]
+fn a_reset_in_seconds_counts_from_the_response_whatever_else_the_policy_does() {
+    let limit = json!({"bucket": {"capacity": 1, "every": "1m"}});
+    let gated = json!({"limits": {"a": limit, "gate": {"upstream": {}}}});
+    for more in [json!({}), json!({"filter_state": "all"}), gated] {
+        let mut rig = Rig::new(&merged(json!({"dialects": ["envoy"], "limits": {"a": limit}}), more));
+        let id = rig.open("/");
+        rig.advance(Span::secs(20));
+        assert_eq!(rig.finish(id, &Response::new(200)).number("x-ratelimit-reset"), Some(40));
     }
 }

@@ -151,3 +151,24 @@ fn a_stream_of_hang_ups_does_not_hold_back_a_waiter_that_is_due() {
     let sent = rig.exchange(ids[1]).unwrap().sent.unwrap_or(Time::NEVER);
     assert!(sent - rig.start <= Span::millis(102), "{:?}", rig.departures(&ids));
 }
+
+#[test]
+fn a_key_gives_up_the_bytes_past_its_half_when_another_needs_them() {
+    let bucket = json!({"bucket": {"capacity": 1, "every": "1m", "max_wait": "1h"}});
+    let upload = |key: &str, bytes: u64| Request {
+        has_body: true,
+        ..Request::new("POST", key).header("content-length", bytes.to_string())
+    };
+    for (greedy, left) in [(vec![1_000], 0), (vec![100; 10], 5), (vec![400, 600], 1)] {
+        let mut rig = Rig::new(&merged(only(bucket.clone()), json!({"max_waiting_bytes": 1_000})));
+        assert_eq!(rig.passed("/greedy", 1) + rig.passed("/modest", 1), 2);
+        let first: Vec<_> = greedy.iter().map(|bytes| rig.submit(&upload("/greedy", *bytes))).collect();
+        rig.advance(Span::SECOND);
+        assert_eq!(rig.tally(&first), [0, greedy.len(), 0]);
+        let second = [300, 200, 1].map(|bytes| rig.submit(&upload("/modest", bytes)));
+        rig.advance(Span::millis(100));
+        assert_eq!((rig.tally(&first), rig.tally(&second)), ([0, left, greedy.len() - left], [0, 2, 1]));
+        assert!(rig.exchange(first[greedy.len() - 1]).unwrap().retry_after().unwrap() >= 59);
+        assert_eq!(rig.count("waiting_room_full"), (greedy.len() - left + 1) as u64);
+    }
+}

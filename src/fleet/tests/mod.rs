@@ -1,5 +1,4 @@
 mod calls;
 mod golden;
-mod leases;
 mod link;
 mod protocol;

@@ -4,7 +4,8 @@
 use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::fleet::resp::{self, Reply};
-use crate::fleet::{Action, Answer, Change, Login, Operation, Row, command};
+use crate::fleet::{Answer, Change, Login, Row, command};
+use crate::limiter::Action;
 use crate::units::{Fingerprint, Time};
 
 fn reply(rows: &[&[f64]]) -> Vec<u8> {
@@ -21,7 +22,7 @@ fn error(body: &[u8]) -> String {
 #[test]
 fn a_call_logs_in_runs_the_script_and_quits() {
     let login = Login { username: Some("ann".into()), password: Some(b"a\r\nQUIT".into()) };
-    let operation = Operation { table: 0xab, key: Fingerprint(1), action: Action::Reset };
+    let operation = Action::Reset.on(0xab, Fingerprint(1));
     let expected = b"*3\r\n$4\r\nAUTH\r\n$3\r\nann\r\n$7\r\na\r\nQUIT\r\n\
         *9\r\n$4\r\nEVAL\r\n$3\r\nlua\r\n$1\r\n4\r\n\
         $21\r\ntidegate:1:n:sequence\r\n$23\r\ntidegate:1:n:usage-feed\r\n$22\r\ntidegate:1:n:gate-feed\r\n\

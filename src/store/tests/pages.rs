@@ -7,7 +7,7 @@ use wasm_bindgen_test::wasm_bindgen_test as test;
 
 use crate::limit::{Cell, Gate, Hold, Holds, Tokens, Wear, Window};
 use crate::sim::{Memory, Random};
-use crate::store::{Contended, Deadline, Note, Placed, Reader, Record, Store, Table};
+use crate::store::{Contended, Deadline, Note, Placed, Reader, Record, Slot, Store, Table};
 use crate::units::{Amount, Fingerprint, Time};
 
 const LIGHT: u64 = 5;
@@ -17,7 +17,7 @@ const HEAVY: u64 = 9;
 struct Rig {
     memory: Rc<Memory>,
     store: Rc<Store>,
-    table: Table,
+    table: Table<Deadline>,
 }
 
 /// Zero has recovered, and up to `LIGHT` may be evicted.
@@ -33,7 +33,7 @@ impl Rig {
     fn new(max_keys: u64) -> Self {
         let memory = Rc::new(Memory::default());
         let store = Store::new(memory.clone());
-        Self { table: Table::new::<Deadline>(&store, 1, max_keys, Some(0)), memory, store }
+        Self { table: Table::new(&store, 1, max_keys, Some(0)), memory, store }
     }
 
     /// One page with room for four keys, which are numbered from 1.
@@ -44,11 +44,11 @@ impl Rig {
     }
 
     fn set(&self, key: u64, value: u64) -> Placed {
-        self.table.write(self.table.read(Fingerprint(key)), &Deadline(Time(value)), &wear).unwrap()
+        write(&self.table, self.table.read(Fingerprint(key)).1, &Deadline(Time(value)), &wear).unwrap()
     }
 
     fn get(&self, key: u64) -> u64 {
-        self.table.read(Fingerprint(key)).record::<Deadline>().0.0
+        self.table.get(Fingerprint(key)).0.0
     }
 
     fn notes(&self) -> Vec<Note> {
@@ -56,9 +56,13 @@ impl Rig {
     }
 }
 
+fn write<R: Record>(table: &Table<R>, mut slot: Slot, record: &R, wear: &dyn Fn(&R) -> Wear) -> Option<Placed> {
+    let placed = table.stage(&mut slot, record, wear);
+    table.commit(&slot).then_some(placed)
+}
+
 fn round_trip<R: Record + Debug + PartialEq>(record: R) {
-    let mut bytes = Vec::new();
-    record.write(&mut bytes);
+    let bytes = record.bytes().as_ref().to_vec();
     assert_eq!(bytes.len() as u64, R::MAX_BYTES);
     assert_eq!(R::read(&mut Reader(&bytes[..bytes.len() - 1])), None);
     assert_eq!(R::read(&mut Reader(&bytes)), Some(record));
@@ -110,7 +114,7 @@ fn a_table_at_max_keys_does_not_overflow_and_a_flood_stays_within_its_worst_case
     assert!((0..2_000).all(|_| rig.set(random.draw(), HEAVY) == Placed::Own));
     let own = (0..8_000).filter(|_| rig.set(random.draw(), HEAVY) == Placed::Own).count();
     assert!((2_000..2_064).contains(&own), "{own}");
-    assert!(rig.memory.bytes() as u64 <= Table::worst_case::<Deadline>(2_000, 1));
+    assert!(rig.memory.bytes() as u64 <= Table::<Deadline>::worst_case(2_000, 1));
 }
 
 #[test]
@@ -119,11 +123,11 @@ fn only_a_large_tables_pages_are_padded_and_they_keep_every_key() {
     for (max_keys, padded) in [(100_000, 0), (262_144, 1_142)] {
         let rig = Rig::new(1);
         // Fingerprints this small share the first page.
-        let table = Table::new::<Tokens>(&rig.store, 2, max_keys, Some(0));
+        let table = Table::<Tokens>::new(&rig.store, 2, max_keys, Some(0));
         for count in 1..=65 {
-            let placed = table.write(table.read(Fingerprint(count)), &tokens(count), &|_| Wear::Heavy);
+            let placed = write(&table, table.read(Fingerprint(count)).1, &tokens(count), &|_| Wear::Heavy);
             assert_eq!(placed, Some(if count <= 64 { Placed::Own } else { Placed::Overflow }));
-            assert!((1..=count).all(|key| table.read(Fingerprint(key)).record::<Tokens>() == tokens(key)));
+            assert!((1..=count).all(|key| table.get(Fingerprint(key)) == tokens(key)));
             let (page, used) = (rig.memory.dump().pop_first().unwrap().1, 2 + 30 * count as usize);
             assert_eq!(page.len(), if count > 2 { used.max(padded) } else { used });
             assert!(page[used..].iter().all(|byte| *byte == 0));
@@ -147,9 +151,9 @@ fn zeros_after_the_last_slot_are_padding_and_anything_else_is_damage() {
 fn a_write_after_another_workers_fails_even_on_a_new_page() {
     let rig = Rig::new(2);
     for value in [1, 2] {
-        let slot = rig.table.read(Fingerprint(1));
+        let (_, slot) = rig.table.read(Fingerprint(1));
         rig.set(2, value);
-        assert_eq!(rig.table.write(slot, &Deadline(Time(7)), &wear), None);
+        assert_eq!(write(&rig.table, slot, &Deadline(Time(7)), &wear), None);
         assert_eq!((rig.get(1), rig.get(2), rig.notes()), (0, value, vec![Note::Retried]));
     }
 }

@@ -1,73 +1,11 @@
-//! The request path's short cuts must change nothing but its speed.
+//! What the request path does by hand, for speed, gives what the plain way would.
 
-use serde_json::{Value, json};
-use tidegate::limit::Window;
+use serde_json::json;
 use tidegate::policy::NormalPath;
 use tidegate::sim::{Random, Request};
-use tidegate::store::Record;
-use tidegate::units::{Amount, Span, Time};
 use tidegate::worker::ById;
 
 use crate::rig::{Rig, costing, merged, only, slow_bucket};
-
-/// Every response's headers over a seeded history, then the counters, then the stored bytes.
-fn history(policy: &Value, seed: u64) -> impl PartialEq + std::fmt::Debug + use<> {
-    let ((mut rig, memory), random) = (Rig::with_memory(policy), Random::new(seed));
-    let mut seen = Vec::new();
-    for _ in 0..300 {
-        rig.advance(Span::millis([0, 0, 1, 40, 700][random.below(5)]));
-        let exchange = rig.call(&format!("/{}", random.below(6)), &costing(random.below(3)));
-        seen.push(Vec::from_iter(exchange.headers.iter().map(|(name, value)| (name.to_vec(), value.to_vec()))));
-    }
-    rig.advance(Span::secs(1));
-    (seen, rig.stats(), memory.dump())
-}
-
-#[test]
-fn a_request_fares_the_same_with_and_without_the_short_cut() {
-    let buckets = [
-        json!({"capacity": 3, "refill": 1, "every": "700ms"}),
-        json!({"capacity": 4, "refill": 2, "every": "2s", "stepped": true}),
-        json!({"capacity": 5, "every": "3s", "align": "utc"}),
-    ];
-    for (seed, bucket) in (0..).zip(buckets) {
-        let limits = json!({
-            "own": {"key": ["path"], "bucket": bucket, "max_keys": 2},
-            "all": {"bucket": {"capacity": 12, "every": "2s"}, "cost": 1.5},
-            "used": {"key": ["path"], "usage": {"limit": 6, "block_at": 6, "window": "3s"}, "cost": {"header": "x-cost"}},
-        });
-        let policy = json!({"dialects": ["x-ratelimit", "ietf"], "limits": limits});
-        // Filter state on every request rules the short cut out.
-        assert_eq!(history(&policy, seed), history(&merged(policy.clone(), json!({"filter_state": "all"})), seed));
-    }
-}
-
-#[test]
-fn a_window_charged_in_its_stored_form_is_the_window_charged() {
-    let stored = |window: &Window| {
-        let mut bytes = Vec::new();
-        window.write(&mut bytes);
-        bytes
-    };
-    let (random, span, ceiling) = (Random::new(3), Span::secs(3), Amount::whole(40));
-    let (mut window, mut clock, mut in_place) = (Window::default(), Time(1 << 40), 0);
-    for _ in 0..5_000 {
-        clock = clock + Span::millis([0, 1, 30, 400][random.below(4)]);
-        // Another worker may have read the clock later, and written first.
-        let (now, amount) = (clock - Span::millis(random.below(3) as u64), Amount::whole(random.below(4) as u64));
-        let (mut record, after) = (stored(&window), window.add(span, now, amount));
-        match Window::charge_stored(&mut record, span, now, amount, ceiling) {
-            Some((used, latest)) => {
-                assert_eq!((record, used, latest), (stored(&after), after.used(span, now), after.latest));
-                assert!(used < ceiling);
-                in_place += 1;
-            }
-            None => assert_eq!(record, stored(&window)),
-        }
-        window = after;
-    }
-    assert!(in_place > 500, "{in_place}");
-}
 
 #[test]
 fn a_stream_is_found_until_it_is_removed_however_long_it_lasts() {

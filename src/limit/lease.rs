@@ -2,9 +2,8 @@
 //!
 //! A leased token has been charged in Redis already, so spending it needs no call.
 
-use crate::limit::{Tokens, Wear};
-use crate::policy::{Bucket, Limit};
-use crate::store::{Reader, Record};
+use super::{Tokens, Wear};
+use crate::policy::Bucket;
 use crate::units::{Amount, Now, Span, Time, mul_div};
 
 /// After this long without word from Redis, what is left of a lease goes back.
@@ -28,11 +27,11 @@ pub struct Lease {
     /// When that was. Zero if the mirror is not to be trusted.
     pub synced: Time,
     /// About what was asked for within the horizon before `seen`.
-    demand: Amount,
-    seen: Time,
-    next_renewal: Time,
+    pub demand: Amount,
+    pub seen: Time,
+    pub next_renewal: Time,
     /// Whether the last lease was less than was wanted.
-    scarce: bool,
+    pub scarce: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,25 +155,8 @@ impl Lease {
         Self { mirror, ..Self::default() }
     }
 
-    pub fn wear(&self, limit: &Limit, now: Now) -> Wear {
+    pub fn wear(&self, slowest: &Bucket, now: Now) -> Wear {
         let owes_redis = self.held > Amount::ZERO && self.is_live(now.steady - LEASE_LIFE);
-        if owes_redis { Wear::Heavy } else { self.mirror.wear(limit, now) }
-    }
-}
-
-impl Record for Lease {
-    const KIND: u8 = b'l';
-    const MAX_BYTES: u64 = Tokens::MAX_BYTES + 41;
-
-    fn read(input: &mut Reader<'_>) -> Option<Self> {
-        let (mirror, held, synced) = (Tokens::read(input)?, input.amount()?, input.time()?);
-        let (demand, seen, next_renewal) = (input.amount()?, input.time()?, input.time()?);
-        Some(Self { held, mirror, synced, demand, seen, next_renewal, scarce: input.array()? == [1] })
-    }
-
-    fn write(&self, out: &mut Vec<u8>) {
-        self.mirror.write(out);
-        crate::store::put(out, &[self.held.0, self.synced.0, self.demand.0, self.seen.0, self.next_renewal.0]);
-        out.push(self.scarce.into());
+        if owes_redis { Wear::Heavy } else { self.mirror.wear(slowest, now) }
     }
 }

@@ -1,0 +1,200 @@
+//! One worker's queues of work for Redis, and the call that carries them.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::answer::Answer;
+use super::batch::{self, Cursors, Login, Operation, SCRIPT};
+use super::link::{Health, Link};
+use crate::policy::Fleet;
+use crate::store::{Note, Store};
+use crate::units::{Span, Time};
+
+/// The most urgent jobs on one worker. Past it requests get 429, so load cannot cause an outage.
+const URGENT: usize = 4_096;
+/// The most other jobs. They pile up in an outage, and past this they are dropped.
+const CHORES: usize = 16_384;
+/// How many of each go in one call. It keeps the script to a few milliseconds.
+pub const BATCH: usize = 128;
+/// A call's timeout is counted in this many slices, and one tick counts one at most. A call takes
+/// several turns of Envoy's event loop, and a busy worker's slow turns must not pass for an outage.
+const SLICES: u64 = 8;
+/// Envoy may still be resolving the cluster's name this long after the filter has started.
+const START_UP: Span = Span::secs(2);
+
+pub trait Job {
+    /// Whether it is of use only now. Such a job fails in an outage, and a chore keeps until Redis is back.
+    fn is_urgent(&self) -> bool;
+    /// Takes on the work of a later chore, if the two can be one.
+    fn absorb(&mut self, later: &Self) -> bool;
+}
+
+/// Jobs that are over, with Redis's answer if it gave one. Without it they may still have been applied.
+pub struct Report<J> {
+    pub jobs: Vec<J>,
+    pub answer: Option<Answer>,
+}
+
+struct Flight<J> {
+    jobs: Vec<J>,
+    operations: usize,
+    /// Whether it reads the feeds.
+    polls: bool,
+    slices_left: u64,
+    slice_ends: Time,
+}
+
+pub struct Client<J> {
+    store: Rc<Store>,
+    namespace: String,
+    link: Link,
+    login: Login,
+    urgent: VecDeque<J>,
+    /// A backlog of these must not hold requests up.
+    chores: VecDeque<J>,
+    /// When the queues are to be sent.
+    due: Time,
+    /// A call that waits for its turn, and where it will read the feeds from.
+    turn: Option<(Time, Option<Cursors>)>,
+    in_flight: Option<Flight<J>>,
+    slice: Span,
+    started: Time,
+}
+
+impl<J: Job> Client<J> {
+    /// `tables` stands for the policy's tables. `listens`: whether any of them goes by the feeds.
+    pub fn new(
+        store: &Rc<Store>,
+        (namespace, settings): (&str, &Fleet),
+        login: Login,
+        (tables, listens): (u64, bool),
+        now: Time,
+    ) -> Self {
+        let first_poll = if listens { now } else { Time::NEVER };
+        Self {
+            store: store.clone(),
+            namespace: namespace.into(),
+            link: Link::new(store, namespace, login.route(&settings.cluster), tables, first_poll),
+            login,
+            urgent: VecDeque::new(),
+            chores: VecDeque::new(),
+            due: Time::NEVER,
+            turn: None,
+            in_flight: None,
+            slice: Span(settings.timeout.0 / SLICES),
+            started: now,
+        }
+    }
+
+    pub fn health(&mut self, now: Time) -> &Health {
+        self.link.health(now)
+    }
+
+    pub fn urgent_jobs(&self) -> usize {
+        self.urgent.len()
+    }
+
+    /// Says whether there was room.
+    pub fn push(&mut self, job: J, due: Time) -> bool {
+        self.due = self.due.min(due);
+        let (queue, most) = match job.is_urgent() {
+            true => (&mut self.urgent, URGENT),
+            // A hot key's last job is near the end.
+            false if self.chores.iter_mut().rev().take(16).any(|queued| queued.absorb(&job)) => return true,
+            false => (&mut self.chores, CHORES),
+        };
+        let room = queue.len() < most;
+        if room {
+            queue.push_back(job);
+        }
+        room
+    }
+
+    pub fn next_wake(&self) -> Time {
+        match (&self.in_flight, self.turn, self.link.next_probe()) {
+            (Some(flight), ..) => flight.slice_ends,
+            (_, Some((turn, _)), _) => turn,
+            (.., Some(probe)) if self.link.is_down() && self.urgent.is_empty() => probe,
+            (.., Some(_)) if self.link.is_down() => Time::ZERO,
+            (.., probe) => self.due.min(self.link.next_poll).min(probe.unwrap_or(Time::NEVER)),
+        }
+    }
+
+    /// The jobs that have failed with no reply: a call that has timed out, and in an outage all that are urgent.
+    /// To be called once in each tick.
+    pub fn give_up(&mut self, now: Time) -> Report<J> {
+        let mut jobs = Vec::new();
+        if let Some(flight) = self.in_flight.as_mut().filter(|flight| flight.slice_ends <= now) {
+            (flight.slices_left, flight.slice_ends) = (flight.slices_left - 1, flight.slice_ends + self.slice);
+            if flight.slices_left == 0 {
+                jobs = self.call_ended(Some(504), &[], now).jobs;
+            }
+        }
+        if self.link.health(now).is_down() {
+            self.turn = None;
+            jobs.extend(self.urgent.drain(..));
+        }
+        Report { jobs, answer: None }
+    }
+
+    /// The jobs and the cursors of a call, if one is to go now. [`Self::call`] must follow.
+    pub fn next_batch(&mut self, now: Time) -> Option<(Vec<J>, Option<Cursors>)> {
+        if self.in_flight.is_some() {
+            return None;
+        }
+        if self.link.is_down() {
+            return self.link.claim_probe(now).then_some((Vec::new(), None));
+        }
+        if self.turn.is_none() {
+            let calling = self.due <= now || self.link.claim_probe(now);
+            let poll = self.link.claim_poll(calling, now);
+            self.turn = (calling || poll.is_some()).then(|| (self.link.take_turn(now), poll));
+        }
+        let (_, poll) = self.turn.take_if(|(turn, _)| *turn <= now)?;
+        let mut jobs = Vec::new();
+        // Chores go first, so that a request finds the refund or the reset that came before it.
+        for queue in [&mut self.chores, &mut self.urgent] {
+            jobs.extend(queue.drain(..queue.len().min(BATCH)));
+        }
+        self.due = if self.chores.is_empty() && self.urgent.is_empty() { Time::NEVER } else { now };
+        Some((jobs, poll))
+    }
+
+    /// The bytes of the call for a batch, unless nothing is left of it: another worker may have done its chores.
+    pub fn call(
+        &mut self,
+        jobs: Vec<J>,
+        operations: &[Operation],
+        poll: Option<Cursors>,
+        now: Time,
+    ) -> Option<Vec<u8>> {
+        if jobs.is_empty() && poll.is_none() && self.link.next_probe().is_none() {
+            return None;
+        }
+        let (polls, slice_ends) = (poll.is_some(), now + self.slice);
+        self.in_flight = Some(Flight { jobs, operations: operations.len(), polls, slices_left: SLICES, slice_ends });
+        self.store.note(Note::FleetCall);
+        Some(batch::command(SCRIPT, &self.namespace, &self.login, operations, poll))
+    }
+
+    pub fn call_ended(&mut self, status: Option<u16>, body: &[u8], now: Time) -> Report<J> {
+        let Some(Flight { jobs, operations, polls, .. }) = self.in_flight.take() else {
+            return Report { jobs: Vec::new(), answer: None };
+        };
+        let answer = Answer::read(status, body, operations);
+        match &answer {
+            Ok(answer) => {
+                self.link.report(None, &self.namespace, now);
+                if polls {
+                    self.link.polled(answer.cursors, answer.behind, now);
+                }
+            }
+            Err(_) if jobs.is_empty() && now < self.started + START_UP => {}
+            Err(error) => {
+                self.store.note(Note::FleetFailure);
+                self.link.report(Some(error), &self.namespace, now);
+            }
+        }
+        Report { jobs, answer: answer.ok() }
+    }
+}

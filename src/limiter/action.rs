@@ -1,0 +1,101 @@
+//! The operations of the fleet's script, and the rows that it answers them with.
+
+use crate::fleet::{Operation, Row};
+use crate::limit::{Cell, Tokens, Window};
+use crate::policy::{Bucket, Pace};
+use crate::units::{Amount, Fingerprint, Span, Time};
+
+/// In those on a bucket, `slowest` is the limit's strictest numbers, by which the key expires.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Takes `cost`, and up to `lease` more. `joined`: all or nothing with the next operation.
+    Take {
+        bucket: Bucket,
+        slowest: Bucket,
+        cost: Amount,
+        lease: Amount,
+        joined: bool,
+    },
+    /// A surcharge, or if negative a refund of what was charged in `round`. `waiter` is the bucket
+    /// as a waiter's charge left it; there is then no refund if another has reserved since.
+    Adjust {
+        bucket: Bucket,
+        slowest: Bucket,
+        change: i64,
+        round: Option<u32>,
+        waiter: Option<Tokens>,
+    },
+    Usage {
+        window: Span,
+        change: i64,
+    },
+    Close {
+        hold: Span,
+    },
+    Reset,
+}
+
+impl Action {
+    pub fn on(self, table: u64, key: Fingerprint) -> Operation {
+        Operation { table, key, numbers: self.numbers() }
+    }
+
+    fn numbers(self) -> Vec<i64> {
+        let of_bucket = |code, bucket: Bucket, slowest: Bucket, rest: [i64; 4]| {
+            let pace = match bucket.pace {
+                Pace::Continuous => 0,
+                Pace::Stepped => 1,
+                Pace::Aligned => 2,
+            };
+            let shared = [code, bucket.capacity.0, bucket.gain.0, bucket.step.0, pace, slowest.gain.0, slowest.step.0];
+            [&shared.map(u64::cast_signed)[..], &rest].concat()
+        };
+        match self {
+            Self::Take { bucket, slowest, cost, lease, joined } => {
+                of_bucket(1, bucket, slowest, [bucket.max_wait.0, cost.0, lease.0, joined.into()].map(u64::cast_signed))
+            }
+            Self::Adjust { bucket, slowest, change, round, waiter } => {
+                let [spent, at] = waiter.map_or([-1; 2], |tokens| [tokens.spent.0, tokens.at.0].map(u64::cast_signed));
+                of_bucket(2, bucket, slowest, [change, round.map_or(-1, i64::from), spent, at])
+            }
+            Self::Usage { window, change } => {
+                vec![3, window.0.cast_signed(), Window::cell_width(window).cast_signed(), change]
+            }
+            Self::Close { hold } => vec![4, hold.0.cast_signed()],
+            Self::Reset => vec![5],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Taken {
+    pub tokens: Tokens,
+    /// Whether the request was charged, which takes every one of its buckets.
+    pub charged: bool,
+    /// Whether this bucket would have admitted it.
+    pub fits: bool,
+    pub ready: Time,
+    pub lease: Amount,
+}
+
+impl Row {
+    pub fn tokens(&self) -> Tokens {
+        Tokens { spent: Amount(self.at(0)), at: Time(self.at(1)), round: self.at(2) as u32 }
+    }
+
+    pub fn taken(&self) -> Taken {
+        let (charged, fits) = (self.at(3) == 1, self.at(4) == 1);
+        Taken { tokens: self.tokens(), charged, fits, ready: Time(self.at(5)), lease: Amount(self.at(6)) }
+    }
+
+    pub fn window(&self) -> Window {
+        let cells = self.0.get(1..).unwrap_or_default().as_chunks().0.iter().take(32);
+        let cell = |&[age, amount]: &[u64; 2]| Cell { age: age as u8, amount: Amount(amount).min(Amount::MAX_STORED) };
+        Window { latest: Time(self.at(0)), cells: cells.map(cell).collect(), unsent: 0 }
+    }
+
+    /// A gate's reset time. `None` if an operator has reset the key.
+    pub fn reset_time(&self) -> Option<Time> {
+        Some(Time(self.at(0))).filter(|time| *time > Time::ZERO)
+    }
+}

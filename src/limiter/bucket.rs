@@ -1,0 +1,132 @@
+//! Token buckets that live on this proxy.
+
+use super::charge::{Charge, Receipt, Stake, Standing};
+use super::context::Context;
+use super::numbers::Numbers;
+use super::questions::{Limiter, Plan};
+use crate::limit::{Level, Tokens};
+use crate::policy::Bucket;
+use crate::store::{Reader, Record, Slot, Table};
+use crate::units::{Amount, Fingerprint, Now, Time};
+
+pub(super) struct Buckets {
+    pub table: Table<Tokens>,
+    pub numbers: Numbers<Bucket>,
+}
+
+impl Limiter for Buckets {
+    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+        let (bucket, now) = (self.numbers.of(&charge.claim), context.now);
+        let (tokens, mut slot) = self.table.read(charge.claim.key);
+        let before = tokens.level(bucket, now);
+        let (ready, after) = before.take(bucket, now, charge.cost);
+        decide(charge, ready, after.is_some(), now);
+        stand(charge, bucket, after.as_ref().unwrap_or(&before), now);
+        let Some(Level { tokens, .. }) = after else {
+            self.table.note_refusal(&slot);
+            return Plan::Done;
+        };
+        let placed = self.table.stage(&mut slot, &tokens, &|it| it.wear(&self.numbers.strictest, now));
+        charge.receipt = Receipt { placed, ..tokens.into() };
+        Plan::Write(slot)
+    }
+
+    fn commit(&mut self, charge: &mut Charge, slot: &Slot, _: &mut Context) -> bool {
+        self.table.commit(slot).then(|| charge.stake = Stake::Cost).is_some()
+    }
+
+    fn adjust(&mut self, charge: &mut Charge, cost: Amount, context: &mut Context) {
+        self.recharge(charge, cost, false, context.now);
+    }
+
+    fn give_back(&mut self, charge: &mut Charge, context: &mut Context) {
+        self.recharge(charge, Amount::ZERO, true, context.now);
+    }
+
+    fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
+        let (bucket, now) = (self.numbers.of(&charge.claim), context.now);
+        let level = self.table.get(charge.claim.key).level(bucket, now);
+        let (ready, after) = level.take(bucket, now, charge.cost);
+        decide(charge, ready, after.is_some(), now);
+        stand(charge, bucket, &level, now);
+    }
+
+    fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
+        let wear = |it: &Tokens| it.wear(&self.numbers.strictest, context.now);
+        self.table.update(key, &wear, &mut |_, _| Some(Tokens::default())).is_ok()
+    }
+}
+
+impl Buckets {
+    /// `unused`: the request never went upstream.
+    fn recharge(&self, charge: &mut Charge, cost: Amount, unused: bool, now: Now) {
+        let (bucket, receipt) = (self.numbers.of(&charge.claim), charge.receipt);
+        let (more, less) = (cost - charge.cost, charge.cost - cost);
+        let mut change = |tokens: Tokens, own| {
+            if more > Amount::ZERO {
+                return Some(tokens.surcharge(bucket, now, more));
+            }
+            let overtaken = unused && tokens.reserved_since(bucket, now, receipt.into());
+            tokens.refund(bucket, now, less, receipt.round).filter(|_| receipt.is_in(own) && !overtaken)
+        };
+        let wear = |it: &Tokens| it.wear(&self.numbers.strictest, now);
+        if more != less
+            && let Ok(Some(tokens)) = self.table.update_at(charge.claim.key, less > Amount::ZERO, &wear, &mut change)
+        {
+            stand(charge, bucket, &tokens.level(bucket, now), now);
+        }
+    }
+}
+
+/// Sets the outcome of a request whose tokens exist at `ready`.
+#[inline(always)]
+pub(super) fn decide(charge: &mut Charge, ready: Time, admitted: bool, now: Now) {
+    if !admitted {
+        charge.refuse(ready);
+    } else if ready > now.steady {
+        charge.delay(ready);
+    }
+}
+
+pub(super) fn stand(charge: &mut Charge, bucket: &Bucket, level: &Level, now: Now) {
+    charge.standing = Some(Standing {
+        quota: bucket.capacity,
+        remaining: bucket.capacity - level.spent,
+        recovered_at: level.time_of(bucket, now, Amount::ZERO),
+        next_at: level.ready_at(bucket, now, charge.cost),
+    });
+}
+
+/// A bucket's receipt is the bucket as the charge left it.
+impl From<Tokens> for Receipt {
+    fn from(Tokens { spent, at, round }: Tokens) -> Self {
+        Self { amount: spent, at, round, ..Self::default() }
+    }
+}
+
+impl From<Receipt> for Tokens {
+    fn from(Receipt { amount, at, round, .. }: Receipt) -> Self {
+        Self { spent: amount, at, round }
+    }
+}
+
+impl Record for Tokens {
+    const KIND: u8 = b'b';
+    const MAX_BYTES: u64 = 20;
+    // Seven pages in eight hold no more at `max_keys`, and they just fit one of tcmalloc's sizes, 1,152 bytes.
+    const PADDED_SLOTS: usize = 38;
+
+    #[inline(always)]
+    fn read(input: &mut Reader<'_>) -> Option<Self> {
+        Some(Self { spent: input.amount()?, at: input.time()?, round: u32::from_le_bytes(input.array()?) })
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> impl AsRef<[u8]> {
+        let mut bytes = [0; 20];
+        let (amount_and_time, round) = bytes.split_at_mut(16);
+        amount_and_time.copy_from_slice(&(u128::from(self.at.0) << 64 | u128::from(self.spent.0)).to_le_bytes());
+        round.copy_from_slice(&self.round.to_le_bytes());
+        bytes
+    }
+}

@@ -1,0 +1,68 @@
+//! Work that limiters have for the fleet's store.
+
+use super::action::Action;
+use crate::classify::Claim;
+use crate::fleet;
+use crate::units::{Amount, StreamId, Time};
+
+#[derive(Clone, Debug)]
+pub struct Errand {
+    /// Its limit gets the answer.
+    pub claim: Claim,
+    pub table: u64,
+    pub action: Action,
+    pub queued: Time,
+}
+
+/// Errands that the store carries out all or nothing.
+pub struct Job {
+    /// The request that waits for the answer, if one does.
+    pub stream: Option<StreamId>,
+    pub errands: Vec<Errand>,
+}
+
+impl Job {
+    /// A call that failed may have been applied all the same, so only what does no harm twice goes again.
+    pub fn is_repeatable(&self) -> bool {
+        matches!(self.errands.as_slice(), [Errand { action: Action::Close { .. }, .. }])
+    }
+}
+
+impl fleet::Job for Job {
+    fn is_urgent(&self) -> bool {
+        matches!(self.errands.first(), Some(Errand { action: Action::Take { .. }, .. }))
+    }
+
+    fn absorb(&mut self, later: &Self) -> bool {
+        let ([own], [later]) = (self.errands.as_mut_slice(), later.errands.as_slice()) else { return false };
+        match (&mut own.action, later.action) {
+            _ if (own.table, own.claim.key) != (later.table, later.claim.key) => false,
+            // What it sends is read when it leaves.
+            (Action::Usage { .. }, Action::Usage { .. }) => true,
+            // A refund and a surcharge obey different rules, so they are not netted.
+            (
+                Action::Adjust { bucket, change, round, waiter: None, .. },
+                Action::Adjust { bucket: other, change: more, round: other_round, waiter: None, .. },
+            ) if *bucket == other && *round == other_round && change.signum() == more.signum() => {
+                let most = Amount::MAX_STORED.0.cast_signed();
+                *change = change.saturating_add(more).clamp(-most, most);
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
+/// Every request that found a hot key's lease empty wants a new one. Only the last may ask, or
+/// their leases would empty the bucket before the requests behind them were served.
+pub fn ask_for_each_lease_once(jobs: &mut [Job]) {
+    let mut asked = Vec::new();
+    for errand in jobs.iter_mut().rev().flat_map(|job| &mut job.errands) {
+        let Action::Take { lease: lease @ Amount(1..), .. } = &mut errand.action else { continue };
+        if asked.contains(&(errand.table, errand.claim.key)) {
+            *lease = Amount::ZERO;
+        } else {
+            asked.push((errand.table, errand.claim.key));
+        }
+    }
+}

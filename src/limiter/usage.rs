@@ -1,0 +1,244 @@
+//! Consumption in a sliding window. In a fleet each proxy goes by its own copy, which the store keeps up to date.
+
+use std::rc::Rc;
+
+use super::action::Action;
+use super::charge::{Charge, Outcome, Receipt, Stake, Standing};
+use super::context::{Context, LAZY};
+use super::errand::Errand;
+use super::numbers::Numbers;
+use super::pool::Pool;
+use super::questions::{Limiter, Plan};
+use crate::fleet::{Change, Row};
+use crate::limit::{Cell, Stage, Thresholds, Wear, Window};
+use crate::policy::{OnFailure, Usage};
+use crate::store::{Reader, Record, Slot, Table};
+use crate::units::{Amount, Fingerprint, Span, Time};
+
+pub(super) struct Windows {
+    pub table: Table<Window>,
+    pub numbers: Numbers<Usage>,
+    pub pool: Option<Rc<Pool>>,
+    pub fleet: bool,
+}
+
+impl Limiter for Windows {
+    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+        let now = context.now.steady;
+        let (mut window, mut slot) = self.table.read(charge.claim.key);
+        let (thresholds, mut used) = self.judge(charge, &window, context);
+        let is_admitted = charge.outcome != Outcome::Refused;
+        if is_admitted {
+            let booked = booked(charge, charge.cost, context);
+            window.charge(self.length(), now, booked);
+            window.unsent *= i64::from(slot.is_own());
+            if self.fleet {
+                window.note_unsent(Amount::ZERO, charge.cost);
+            }
+            let placed = self.table.stage(&mut slot, &window, &|it| it.wear(&self.numbers.strictest, now));
+            (charge.receipt, used) =
+                (Receipt { at: window.latest.max(now), placed, ..Receipt::default() }, used + booked);
+        } else {
+            self.table.note_refusal(&slot);
+        }
+        self.stand(charge, &thresholds, (&window, used), now);
+        if is_admitted { Plan::Write(slot) } else { Plan::Done }
+    }
+
+    fn commit(&mut self, charge: &mut Charge, slot: &Slot, context: &mut Context) -> bool {
+        if !self.table.commit(slot) {
+            return false;
+        }
+        charge.stake = Stake::Cost;
+        self.spread(charge, Amount::ZERO, charge.cost, context);
+        true
+    }
+
+    fn adjust(&mut self, charge: &mut Charge, cost: Amount, context: &mut Context) {
+        let (length, receipt, old, now) = (self.length(), charge.receipt, charge.cost, context.now.steady);
+        let (more, less) = (booked(charge, cost - old, context), booked(charge, old - cost, context));
+        if more == less {
+            return;
+        }
+        let mut change = |mut window: Window, own| {
+            if more > Amount::ZERO {
+                window.charge(length, now, more);
+            } else {
+                window = receipt.is_in(own).then(|| window.refund(length, Some(receipt.at), less))?;
+            }
+            if self.fleet {
+                window.note_unsent(old, cost);
+            }
+            Some(window)
+        };
+        let wear = |it: &Window| it.wear(&self.numbers.strictest, now);
+        let written = self.table.update_at(charge.claim.key, less > Amount::ZERO, &wear, &mut change);
+        self.spread(charge, old, cost, context);
+        if let Ok(Some(window)) = written {
+            self.stand(charge, &self.thresholds(charge, context), (&window, window.used(length, now)), now);
+        }
+    }
+
+    fn give_back(&mut self, charge: &mut Charge, context: &mut Context) {
+        self.adjust(charge, Amount::ZERO, context);
+    }
+
+    fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
+        let window = self.table.get(charge.claim.key);
+        let (thresholds, used) = self.judge(charge, &window, context);
+        self.stand(charge, &thresholds, (&window, used), context.now.steady);
+    }
+
+    fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
+        self.change(self.table.id(), key, context.now.steady, &mut |_, _| Some(Window::default()))
+    }
+
+    fn maintain(&mut self, context: &mut Context) {
+        self.pool.iter().for_each(|pool| pool.maintain(context));
+    }
+
+    fn signal(&mut self, _: &mut Charge, hold: Option<Span>, context: &mut Context) -> Option<Time> {
+        self.pool.as_ref()?.report_overload(hold?, context.now.steady);
+        None
+    }
+
+    fn listens(&self) -> bool {
+        self.fleet
+    }
+
+    fn owns(&self, table: u64) -> bool {
+        table == self.table.id() || self.pool.as_ref().is_some_and(|pool| pool.totals.id() == table)
+    }
+
+    /// Takes what the record has not sent yet.
+    fn prepare(&mut self, errand: &Errand, context: &mut Context) -> Option<Action> {
+        let Action::Usage { window, .. } = errand.action else { return Some(errand.action) };
+        let (mut change, now) = (0, context.now.steady);
+        let taken = self.change(errand.table, errand.claim.key, now, &mut |old, own| {
+            // After an outage, part of it may have left the window.
+            change = old.unsent.min(old.used(window, now).min(Amount::MAX_STORED).0.cast_signed());
+            (own && old.unsent != 0).then_some(Window { unsent: 0, ..old })
+        });
+        taken.then_some(Action::Usage { window, change })
+    }
+
+    fn answered(&mut self, errand: Errand, row: &Row, clock: Time, context: &mut Context) -> Option<Charge> {
+        if let Action::Usage { .. } = errand.action {
+            self.adopt(errand.table, errand.claim.key, row, clock, context.now.steady);
+        }
+        None
+    }
+
+    fn heard(&mut self, change: &Change, clock: Time, context: &mut Context) -> bool {
+        self.adopt(change.table, change.key, &change.state, clock, context.now.steady);
+        false
+    }
+}
+
+impl Windows {
+    /// No override changes it.
+    fn length(&self) -> Span {
+        self.numbers.strictest.window
+    }
+
+    fn thresholds(&self, charge: &Charge, context: &mut Context) -> Thresholds {
+        let usage = self.numbers.of(&charge.claim);
+        let pooled = self.pool.as_ref().zip(usage.pressure.as_ref());
+        Thresholds::new(usage, pooled.is_some_and(|(pool, pressure)| pool.is_pressed(pressure, context)))
+    }
+
+    /// Sets the charge's outcome. Gives what it went by, and how much has been used.
+    fn judge(&self, charge: &mut Charge, window: &Window, context: &mut Context) -> (Thresholds, Amount) {
+        let (thresholds, now) = (self.thresholds(charge, context), context.now.steady);
+        let used = window.used(self.length(), now);
+        let fallback = if self.fleet { context.fallback(false) } else { None };
+        charge.fell_back = fallback.is_some();
+        match (fallback, thresholds.stage(used)) {
+            (Some(OnFailure::Allow), _) | (None | Some(OnFailure::Local), Stage::Plain) => {}
+            (Some(OnFailure::Deny), _) | (_, Stage::Blocked) => charge.outcome = Outcome::Refused,
+            (_, Stage::Warned) => charge.outcome = charge.outcome.max(Outcome::Warned),
+            (_, Stage::Delayed(delay)) => charge.delay(now + delay),
+        }
+        (thresholds, used)
+    }
+
+    fn stand(&self, charge: &mut Charge, thresholds: &Thresholds, (window, used): (&Window, Amount), now: Time) {
+        let under = |level| window.time_under(self.length(), now, level);
+        let remaining = thresholds.limit - used;
+        let next_at = if remaining > Amount::ZERO { now } else { under(thresholds.limit) };
+        charge.standing = Some(Standing {
+            quota: thresholds.limit,
+            remaining: if charge.outcome >= Outcome::Delayed { Amount::ZERO } else { remaining },
+            recovered_at: window.empty_at(self.length(), now),
+            next_at,
+        });
+        charge.retry_at = match charge.outcome {
+            Outcome::Admitted => None,
+            Outcome::Warned | Outcome::Delayed => Some(under(thresholds.warn_at)),
+            Outcome::Refused => Some(next_at),
+        };
+    }
+
+    /// Tells the pool and the fleet that a charge went from `old` to `new`.
+    fn spread(&self, charge: &Charge, old: Amount, new: Amount, context: &mut Context) {
+        self.pool.iter().for_each(|pool| pool.book(old, new, context));
+        if self.fleet {
+            context.send(&charge.claim, self.table.id(), Action::Usage { window: self.length(), change: 0 }, LAZY);
+        }
+    }
+
+    /// The fleet's usage takes the place of this proxy's, but for what has not been sent yet.
+    fn adopt(&self, table: u64, key: Fingerprint, row: &Row, clock: Time, now: Time) {
+        let (length, mut fleet) = (self.length(), row.window());
+        fleet.latest = fleet.latest.rebased(clock, now);
+        self.change(table, key, now, &mut |old, own| {
+            let unsent = if own { old.unsent } else { 0 };
+            let (more, less) = (Amount(unsent.max(0).unsigned_abs()), Amount(unsent.min(0).unsigned_abs()));
+            let new = Window { unsent, ..fleet.add(length, now, more).refund(length, None, less) };
+            // The record of a key without a slot is the overflow slot's, which must not be lowered.
+            (own || new.used(length, now) > old.used(length, now)).then_some(new)
+        });
+    }
+
+    /// Changes a key's usage, or the pool's. Says whether it did.
+    fn change(
+        &self,
+        table: u64,
+        key: Fingerprint,
+        now: Time,
+        change: &mut dyn FnMut(Window, bool) -> Option<Window>,
+    ) -> bool {
+        let written = match self.pool.as_ref().filter(|pool| pool.totals.id() == table) {
+            Some(pool) => pool.totals.update(key, &|_| Wear::Heavy, change),
+            None => self.table.update(key, &|it| it.wear(&self.numbers.strictest, now), change),
+        };
+        matches!(written, Ok(Some(_)))
+    }
+}
+
+/// What `cost` adds to a key's usage. In an outage it stands for every replica's.
+fn booked(charge: &Charge, cost: Amount, context: &Context) -> Amount {
+    let shares = charge.fell_back && context.on_failure == OnFailure::Local;
+    if shares { cost.times(Amount::whole(context.replicas)) } else { cost }
+}
+
+/// A cell is one number: its amount, above a byte for its age.
+impl Record for Window {
+    const KIND: u8 = b'u';
+    // These records are large, and a page is copied three times for each change.
+    const SLOTS: u64 = 32;
+    const MAX_BYTES: u64 = 16 + 32 * 8;
+
+    fn read(input: &mut Reader<'_>) -> Option<Self> {
+        let (latest, unsent) = (input.time()?, input.u64()?.cast_signed());
+        let (cells, []) = std::mem::take(&mut input.0).as_chunks() else { return None };
+        let cell = |bytes: &[u8; 8]| Cell { age: bytes[0], amount: Amount(u64::from_le_bytes(*bytes) >> 8) };
+        Some(Self { latest, unsent, cells: cells.iter().map(cell).collect() })
+    }
+
+    fn bytes(&self) -> impl AsRef<[u8]> {
+        let cells = self.cells.iter().map(|cell| cell.amount.0 << 8 | u64::from(cell.age));
+        let numbers = [self.latest.0, self.unsent.cast_unsigned()].into_iter().chain(cells);
+        numbers.map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
+    }
+}

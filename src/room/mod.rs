@@ -1,0 +1,8 @@
+//! The waiting room: who waits, the bounds on waiting, and who is due.
+
+mod bounds;
+mod schedule;
+mod seats;
+
+pub use schedule::Line;
+pub use seats::{Room, Visitor};

@@ -1,0 +1,47 @@
+//! When each of this worker's waiters is next looked at, and the order of those that queue.
+
+use std::collections::BTreeSet;
+
+use crate::units::{Fingerprint, StreamId, Time};
+
+/// What a request waits for: one key of one limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line(pub(super) Fingerprint);
+
+impl Line {
+    pub fn new(table: u64, key: Fingerprint) -> Self {
+        Self(Fingerprint((key.0 ^ table).max(1)))
+    }
+}
+
+/// A time, and the stream that breaks a tie.
+pub(super) type Position = (Time, StreamId);
+
+/// Streams by line and position.
+#[derive(Default)]
+pub(super) struct Order(BTreeSet<(Line, Position)>);
+
+/// The line of an order that has only one.
+pub(super) const ALL: Line = Line(Fingerprint(0));
+
+impl Order {
+    pub fn insert(&mut self, line: Line, position: Position) {
+        self.0.insert((line, position));
+    }
+
+    pub fn remove(&mut self, line: Line, position: Position) {
+        self.0.remove(&(line, position));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn of(&self, line: Line) -> impl DoubleEndedIterator<Item = Position> {
+        self.0.range((line, (Time::ZERO, 0))..=(line, (Time::NEVER, StreamId::MAX))).map(|entry| entry.1)
+    }
+
+    pub fn first(&self, line: Line) -> Option<Position> {
+        self.of(line).next()
+    }
+}

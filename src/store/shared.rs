@@ -1,0 +1,86 @@
+//! A worker's way to the data that all workers share, and to whole entries in it.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+/// How often one change may lose the race before it is given up.
+pub const MAX_ATTEMPTS: usize = 64;
+
+/// Other workers won the race `MAX_ATTEMPTS` times running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contended;
+
+/// Storage that all workers share. Entries can never be deleted.
+pub trait Shared {
+    /// An entry's value and version.
+    fn get(&self, name: &[u8]) -> Option<(Vec<u8>, u32)>;
+
+    /// Writes an entry only if it is still at `version`, or with `None` still missing.
+    fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool;
+}
+
+/// Something for the stats that happened in the store, or on the way to Redis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// In the table of this limit.
+    Evicted(usize),
+    Overflowed(usize),
+    DamagedPage,
+    Retried,
+    FleetCall,
+    FleetFailure,
+    FleetFallback,
+    /// An outage has begun, or ended.
+    FleetDown(bool),
+}
+
+/// One worker's way to the shared data.
+pub struct Store {
+    pub(super) shared: Rc<dyn Shared>,
+    notes: RefCell<Vec<Note>>,
+    has_notes: Cell<bool>,
+}
+
+impl Store {
+    pub fn new(shared: Rc<dyn Shared>) -> Rc<Self> {
+        Rc::new(Self { shared, notes: RefCell::default(), has_notes: Cell::new(false) })
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn note(&self, note: Note) {
+        if let Ok(mut notes) = self.notes.try_borrow_mut() {
+            notes.push(note);
+            self.has_notes.set(true);
+        }
+    }
+
+    /// What has happened since the last call, if anything has.
+    #[inline(always)]
+    pub fn take_notes(&self) -> Option<Vec<Note>> {
+        self.has_notes.replace(false).then(|| self.notes.take())
+    }
+
+    /// A whole entry, which is empty if it is missing.
+    pub fn entry(&self, name: &[u8]) -> Vec<u8> {
+        self.shared.get(name).map(|(value, _)| value).unwrap_or_default()
+    }
+
+    /// Replaces a whole entry with what `change` makes of it, and gives the value that now stands.
+    pub fn update_entry(
+        &self,
+        name: &[u8],
+        change: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>,
+    ) -> Result<Vec<u8>, Contended> {
+        for _ in 0..MAX_ATTEMPTS {
+            let (old, version) = self.shared.get(name).unzip();
+            let old = old.unwrap_or_default();
+            match change(&old) {
+                None => return Ok(old),
+                Some(new) if self.shared.swap(name, &new, version) => return Ok(new),
+                Some(_) => self.note(Note::Retried),
+            }
+        }
+        Err(Contended)
+    }
+}
