@@ -141,6 +141,7 @@ impl Index {
     }
 
     /// The candidates, in the policy's order, and each once.
+    #[inline(always)]
     pub fn candidates(&self, request: &Request<'_>) -> Cow<'_, [Candidate]> {
         let mut found = Cow::Borrowed(self.unfiled.as_slice());
         if let Some(root) = &self.paths {
@@ -157,15 +158,21 @@ impl Index {
 }
 
 /// Most requests find one list of candidates, which is then not copied.
+#[inline(always)]
 fn add<'a>(found: &mut Cow<'a, [Candidate]>, more: &'a [Candidate]) {
     match (&**found, more) {
         (_, []) => {}
         ([], _) => *found = Cow::Borrowed(more),
-        _ => more.iter().for_each(|candidate| found.to_mut().push(*candidate)),
+        _ => append(found, more),
     }
 }
 
-#[inline(never)]
+#[cold]
+fn append(found: &mut Cow<'_, [Candidate]>, more: &[Candidate]) {
+    found.to_mut().extend_from_slice(more);
+}
+
+#[cold]
 fn order(candidates: &mut Vec<Candidate>) {
     if !candidates.is_sorted() {
         sort(candidates);
@@ -234,6 +241,7 @@ impl Node {
         node
     }
 
+    #[inline(always)]
     fn child(&self, text: &[u8]) -> Option<&Self> {
         let (mark, mut rest) = (mark(text), self.literals.as_slice());
         loop {
@@ -262,6 +270,7 @@ impl Node {
 }
 
 /// A number that tells most segments apart: from the length, and the first and last eight bytes.
+#[inline(always)]
 fn mark(text: &[u8]) -> u64 {
     match (text.first_chunk(), text.last_chunk()) {
         (Some(first), Some(last)) => {

@@ -1,6 +1,6 @@
 //! A limit's key for one request.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::Ipv6Net;
 
@@ -36,6 +36,7 @@ enum Part<'r> {
     Array(Values<'r>),
 }
 
+#[inline(always)]
 pub(super) fn build<'a>(
     limit: &'a Limit,
     request: &Request<'_>,
@@ -58,6 +59,7 @@ pub(super) fn build<'a>(
 
 impl<'r> Part<'r> {
     /// From the first source that is present, with that source's number.
+    #[inline(always)]
     fn find<'a>(
         limit: &Limit,
         sources: &'a [Source],
@@ -67,16 +69,16 @@ impl<'r> Part<'r> {
         for (tag, source) in (0..MISSING).zip(sources) {
             if source.is_address() {
                 match request.address(source) {
-                    Some(IpAddr::V6(address)) => {
-                        let network = Ipv6Net::new(address, limit.ipv6_prefix).map_or(address, |it| it.network());
-                        return Ok((tag, Self::Address(network.into())));
-                    }
+                    Some(IpAddr::V6(address)) => return Ok((tag, Self::Address(network(address, limit.ipv6_prefix)))),
                     Some(address) => return Ok((tag, Self::Address(address))),
                     None => continue,
                 }
             }
-            let values =
-                if limit.fold_case { request.folded(source, template) } else { request.values(source, template) };
+            let values = if limit.fold_case {
+                request.folded(source, template)
+            } else {
+                request.values_inline(source, template)
+            };
             let part = match source {
                 _ if values.bytes() == 0 => continue,
                 Source::Header(_) | Source::Query(_) if values.differ() => return Err(Ambiguous(source)),
@@ -89,27 +91,29 @@ impl<'r> Part<'r> {
         Ok((MISSING, Self::Missing))
     }
 
+    #[inline(always)]
     fn hash(&self, tag: u8, request: &Request<'_>, digest: &mut Digest) {
         match self {
-            Self::Missing => add(digest, tag, b""),
-            Self::Address(IpAddr::V4(address)) => add(digest, tag, &address.octets()),
-            Self::Address(IpAddr::V6(address)) => add(digest, tag, &address.octets()),
-            Self::Text(values) => {
-                let text = values.first().unwrap_or_default();
-                request.hash(digest, tag, text, text.len(), &|digest| add(digest, tag, text));
+            Self::Text(values) | Self::Array(values) if request.is_dear_to_hash(values.bytes()) => {
+                request.hash_once(digest, tag, values, &|digest| self.add_to(digest, tag));
             }
-            Self::Array(values) => {
-                request.hash(digest, tag, values.first().unwrap_or_default(), values.bytes(), &|digest| {
-                    for (index, value) in values.sorted().enumerate() {
-                        // Later elements are marked, so that they cannot pass for the next part.
-                        add(digest, if index == 0 { tag } else { tag | 0x80 }, value);
-                    }
-                })
-            }
+            _ => self.add_to(digest, tag),
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
+    fn add_to(&self, digest: &mut Digest, tag: u8) {
+        let bytes: &[u8] = match self {
+            Self::Missing => b"",
+            Self::Address(IpAddr::V4(address)) => &address.octets(),
+            Self::Address(IpAddr::V6(address)) => &address.octets(),
+            Self::Text(values) => values.first().unwrap_or_default(),
+            Self::Array(values) => return add_elements(digest, tag, values),
+        };
+        digest.part(tag, bytes);
+    }
+
+    #[cold]
     fn show(&self, limit: &Limit, shown: &mut Vec<String>) {
         match self {
             Self::Missing => shown.push("(missing)".into()),
@@ -124,11 +128,20 @@ impl<'r> Part<'r> {
     }
 }
 
-fn add(digest: &mut Digest, tag: u8, bytes: &[u8]) {
-    digest.part(tag, bytes);
+#[cold]
+fn add_elements(digest: &mut Digest, tag: u8, values: &Values<'_>) {
+    for (index, value) in values.sorted().enumerate() {
+        // Later elements are marked, so that they cannot pass for the next part.
+        digest.part(if index == 0 { tag } else { tag | 0x80 }, value);
+    }
 }
 
-#[inline(never)]
+#[cold]
+fn network(address: Ipv6Addr, prefix: u8) -> IpAddr {
+    Ipv6Net::new(address, prefix).map_or(address, |network| network.network()).into()
+}
+
+#[cold]
 fn joined(values: Vec<String>) -> Box<str> {
     if values.is_empty() { "(all)".into() } else { values.join(" / ").into() }
 }

@@ -10,29 +10,35 @@ pub(super) struct Matched<'a>(pub Option<&'a Template>);
 
 /// `fitting` is the first of the alternative's templates that the path fits, if that is known.
 /// `outer` gives the captures when the alternative has no path of its own.
+#[inline(always)]
 pub(super) fn matches<'a>(
     alternative: &'a Alternative,
     fitting: Option<usize>,
     request: &Request<'_>,
     outer: Option<&'a Template>,
 ) -> Option<Matched<'a>> {
-    let Some(templates) = &alternative.paths else {
-        return alternative.conditions.iter().all(|it| holds(it, request, outer)).then_some(Matched(outer));
+    let templates = match &alternative.paths {
+        Some(templates) => Some(templates.get(fitting.or_else(|| first_fitting(templates, request))?..)?),
+        None => None,
     };
-    let first = fitting.or_else(|| templates.iter().position(|template| template.matches(request.path())))?;
     for (index, condition) in alternative.conditions.iter().enumerate() {
-        if let Source::Capture(_) = condition.source {
-            return by_captures(templates.get(first..)?, alternative.conditions.get(index..)?, request);
+        if let (Source::Capture(_), Some(templates)) = (&condition.source, templates) {
+            return by_captures(templates, alternative.conditions.get(index..)?, request);
         }
-        if !holds(condition, request, None) {
+        if !holds(condition, request, outer) {
             return None;
         }
     }
-    Some(Matched(templates.get(first)))
+    Some(Matched(templates.map_or(outer, <[Template]>::first)))
+}
+
+#[cold]
+fn first_fitting(templates: &[Template], request: &Request<'_>) -> Option<usize> {
+    templates.iter().position(|template| template.matches(request.path()))
 }
 
 /// The first template that the path fits, and whose captures meet the conditions.
-#[inline(never)]
+#[cold]
 fn by_captures<'a>(templates: &'a [Template], conditions: &[Condition], request: &Request<'_>) -> Option<Matched<'a>> {
     // Many templates may capture the same place, so each condition has a bit for each place tried, and for each met.
     let mut places = vec![(0_u128, 0_u128); conditions.len()];
@@ -54,11 +60,11 @@ fn holds(condition: &Condition, request: &Request<'_>, template: Option<&Templat
     if condition.source.is_address() {
         return request.address(&condition.source).is_some_and(|ip| condition.any || in_networks(condition, ip));
     }
-    let values = request.values(&condition.source, template);
-    if condition.any { values.bytes() > 0 } else { values.any_in(&condition.source, &condition.values, &mut |_| true) }
+    let values = request.values_inline(&condition.source, template);
+    if condition.any { values.bytes() > 0 } else { values.any_in(&condition.source, &condition.values, |_| true) }
 }
 
-#[inline(never)]
+#[cold]
 fn in_networks(condition: &Condition, address: IpAddr) -> bool {
     let after = condition.networks.partition_point(|network| network.network() <= address);
     condition.networks.get(after.wrapping_sub(1)).is_some_and(|network| network.contains(&address))

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 /// Where each result is. It is the same for every `T`, since each type of map adds kilobytes to the module.
 type Places = BTreeMap<Vec<u8>, u32>;
 
+#[derive(Debug)]
 pub(super) struct Memo<T> {
     known: RefCell<(Places, Vec<T>)>,
 }

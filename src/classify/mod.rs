@@ -1,6 +1,9 @@
 //! From a request to the rules that it matches, and the limits and keys that it draws on.
 //!
 //! The work is bounded by the request's size plus the policy's. `tests/sim/work.rs` holds it to that.
+//!
+//! The module runs with cold caches, where a call to another function costs more than its work. So
+//! the usual request's steps are `inline(always)`, and what branches off them is `cold`.
 
 pub mod attribute;
 mod index;
@@ -25,6 +28,9 @@ pub use values::Values;
 
 use crate::policy::{Alternative, Limit, OnMissingKey, Policy, Source, Template};
 use crate::units::{Amount, Fingerprint, Secret, sort};
+
+/// A limit is looked for among this many claims one by one.
+const SCANNED: usize = 8;
 
 /// One limit, as it applies to one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,12 +86,15 @@ pub struct Classified {
     pub shadow_rejected: Vec<usize>,
     pub shadow_denied: bool,
     pub rejection: Option<Rejection>,
-    /// For each limit, its place in `claims` if it has one. Any other entry is stale, so none needs clearing.
+    /// For each limit, its place in `claims` if that is past the scanned ones. Any other entry is stale, so none needs clearing.
     places: Vec<u16>,
+    /// The limits that were tried, from the time that one gave no claim.
+    tried: Option<Box<Memo<()>>>,
 }
 
 impl Classified {
     /// Whether there is more to report than rules and claims.
+    #[inline(always)]
     pub fn has_findings(&self) -> bool {
         !self.missing_keys.is_empty()
             || !self.shadow_rejected.is_empty()
@@ -93,7 +102,7 @@ impl Classified {
             || self.rejection.is_some()
     }
 
-    #[inline(never)]
+    #[cold]
     fn forget_all_but_rules(&mut self) {
         *self = Self {
             rules: std::mem::take(&mut self.rules),
@@ -102,12 +111,24 @@ impl Classified {
         };
     }
 
+    #[inline(always)]
     fn claim_on(&mut self, limit: usize) -> Option<&mut Claim> {
-        self.claims.get_mut(usize::from(*self.places.get(limit)?)).filter(|claim| claim.limit == limit)
+        let scanned = self.claims.iter().take(SCANNED).position(|claim| claim.limit == limit);
+        let place = scanned.or_else(|| self.places.get(limit).map(|place| usize::from(*place)))?;
+        self.claims.get_mut(place).filter(|claim| claim.limit == limit)
+    }
+
+    /// The next claim will be on `limit`.
+    #[cold]
+    fn note_place(&mut self, limit: usize) {
+        self.places.resize(self.places.len().max(limit + 1), 0);
+        if let Some(place) = self.places.get_mut(limit) {
+            *place = self.claims.len() as u16;
+        }
     }
 
     /// A limit that gave no claim may have been tried, and noted, under several rules.
-    #[inline(never)]
+    #[cold]
     fn drop_repeated_notes(&mut self) {
         for limits in [&mut self.missing_keys, &mut self.shadow_rejected] {
             sort(limits);
@@ -127,6 +148,7 @@ pub struct Classifier {
 }
 
 /// A limit that a matching rule names.
+#[derive(Clone, Copy)]
 struct Named<'a> {
     limit: usize,
     rule: usize,
@@ -155,16 +177,12 @@ impl Classifier {
     }
 
     /// The same, in the memory of an earlier result.
+    #[inline(always)]
     pub fn classify_into(&self, request: &Request<'_>, result: &mut Classified) {
-        if result.has_findings() || !result.claims.is_empty() {
+        if result.has_findings() || !result.claims.is_empty() || result.tried.is_some() {
             result.forget_all_but_rules();
         }
         result.rules.clear();
-        if result.places.len() < self.policy.limits.len() {
-            result.places = vec![0; self.policy.limits.len()];
-        }
-        // Made when a limit first gives no claim.
-        let mut tried: Option<Box<Memo<()>>> = None;
         for candidate in self.rules.candidates(request).iter() {
             let number = candidate.owner;
             let Some(rule) = self.policy.rules.get(number).filter(|_| result.rules.last() != Some(&number)) else {
@@ -188,10 +206,10 @@ impl Classifier {
                 let named = Named { limit, rule: number, weight, template };
                 if let Some(earlier) = result.claim_on(limit) {
                     earlier.weight = earlier.weight.max(weight);
-                } else if let Some(tried) = &tried {
-                    self.claim_unless_tried(tried, &named, request, result);
-                } else if !self.claim(&named, request, result) {
-                    tried = Some(Box::default());
+                } else if result.tried.as_ref().is_none_or(|tried| self.is_untried(tried, named))
+                    && !self.claim(named, request, result)
+                {
+                    result.tried.get_or_insert_default();
                 }
             }
             if !rule.continues {
@@ -208,7 +226,7 @@ impl Classifier {
         let mut result = Classified::default();
         for (limit, _) in self.policy.limits.iter().enumerate().filter(|(_, limit)| !limit.shadow) {
             let named = Named { limit, rule: 0, weight: Amount::ONE, template: None };
-            if self.claim(&named, request, &mut result) && result.missing_keys.last() == Some(&limit) {
+            if self.claim(named, request, &mut result) && result.missing_keys.last() == Some(&limit) {
                 result.claims.pop();
             }
         }
@@ -217,8 +235,8 @@ impl Classifier {
 
     /// Thousands of rules may name a limit that gives no claim. Only one that moves a capture which the
     /// limit reads can change that.
-    #[inline(never)]
-    fn claim_unless_tried(&self, tried: &Memo<()>, named: &Named<'_>, request: &Request<'_>, result: &mut Classified) {
+    #[cold]
+    fn is_untried(&self, tried: &Memo<()>, named: Named<'_>) -> bool {
         let read = self.captures.get(named.limit).map_or(&[][..], Vec::as_slice);
         let mut layout = Vec::new();
         for (name, place) in named.template.into_iter().flat_map(Template::captures) {
@@ -226,11 +244,14 @@ impl Classifier {
                 layout.extend_from_slice(&(number << 8 | usize::from(place.0)).to_le_bytes());
             }
         }
-        tried.get(&[&named.limit.to_le_bytes(), &layout], || _ = self.claim(named, request, result));
+        let mut is_new = false;
+        tried.get(&[&named.limit.to_le_bytes(), &layout], || is_new = true);
+        is_new
     }
 
     /// Adds the limit's claim, or the reason why there is none. Says whether there is one.
-    fn claim(&self, named: &Named<'_>, request: &Request<'_>, result: &mut Classified) -> bool {
+    #[inline(always)]
+    fn claim(&self, named: Named<'_>, request: &Request<'_>, result: &mut Classified) -> bool {
         let Some(limit) = self.policy.limits.get(named.limit) else { return false };
         let variant = if limit.overrides.is_empty() { None } else { self.variant(named, limit, request) };
         if variant.and_then(|index| limit.overrides.get(index)).is_some_and(|entry| entry.kind.is_none()) {
@@ -264,16 +285,16 @@ impl Classifier {
                 }
             }
         }
-        let Named { limit, rule, weight, .. } = *named;
-        if let Some(place) = result.places.get_mut(limit) {
-            *place = result.claims.len() as u16;
+        let Named { limit, rule, weight, .. } = named;
+        if result.claims.len() >= SCANNED {
+            result.note_place(limit);
         }
         result.claims.push(Claim { limit, rule, variant, key: key.fingerprint, weight, shown: key.shown });
         true
     }
 
-    #[inline(never)]
-    fn variant(&self, named: &Named<'_>, limit: &Limit, request: &Request<'_>) -> Option<usize> {
+    #[cold]
+    fn variant(&self, named: Named<'_>, limit: &Limit, request: &Request<'_>) -> Option<usize> {
         self.overrides.get(named.limit)?.candidates(request).iter().find_map(|candidate| {
             let alternative = limit.overrides.get(candidate.owner)?.when.get(candidate.alternative)?;
             matcher::matches(alternative, candidate.fitting, request, named.template).map(|_| candidate.owner)
@@ -282,7 +303,7 @@ impl Classifier {
 }
 
 /// Always false, since a limit that rejects a request has no claim on it.
-#[inline(never)]
+#[cold]
 fn reject(
     limit: &Limit,
     index: usize,

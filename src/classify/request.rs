@@ -59,6 +59,7 @@ struct Lines<'a> {
 }
 
 impl<'a> Request<'a> {
+    #[inline(always)]
     pub fn new(policy: &'a Policy, headers: Headers<'a>, attributes: &'a dyn Attributes) -> Self {
         let (path, address, hashed, kept) = Default::default();
         Self { policy, headers, attributes, path, address, hashed, kept }
@@ -73,16 +74,20 @@ impl<'a> Request<'a> {
     }
 
     /// The first value of a header.
+    #[inline(never)]
     pub fn header(&self, name: &str) -> Option<&'a [u8]> {
         let lines = self.lines(name);
         (lines.count > 0).then_some(lines.first)
     }
 
+    #[inline(always)]
     pub fn path(&self) -> &NormalPath {
-        self.path.get_or_init(|| NormalPath::new(self.lines(":path").first, self.policy.case_sensitive_paths))
+        self.path
+            .get_or_init(|| NormalPath::new(self.header(":path").unwrap_or_default(), self.policy.case_sensitive_paths))
     }
 
     /// The value of `ip` or `ip:NAME`.
+    #[inline(never)]
     pub fn address(&self, source: &Source) -> Option<IpAddr> {
         let Source::IpHeader(name) = source else {
             let read = || parse::address(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
@@ -94,26 +99,54 @@ impl<'a> Request<'a> {
     }
 
     /// Every value of a source. `template` is the one that matched, if any did.
+    #[inline(never)]
     pub fn values(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
+        self.values_inline(source, template)
+    }
+
+    #[inline(always)]
+    pub(super) fn values_inline(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
         match source {
-            Source::Capture(name) => {
-                Values::Sent(template.and_then(|it| it.capture(name, self.path())).unwrap_or_default())
-            }
-            Source::Path => Values::Sent(self.path().as_bytes()),
+            Source::Capture(name) => Values::Sent(self.capture(name, template)),
             Source::Header(name) => match self.lines(name) {
                 Lines { count: 0 | 1, first, .. } => Values::Sent(first),
-                _ => self.decoded(source, self.every_line(name), |text| text.into()),
+                _ => self.parsed(source),
             },
-            Source::Method => self.line_in_case(source, ":method", u8::to_ascii_uppercase, |method| method),
+            Source::Method => self.method(),
+            _ => self.parsed(source),
+        }
+    }
+
+    #[inline(never)]
+    fn capture(&self, name: &str, template: Option<&Template>) -> &[u8] {
+        template.and_then(|it| it.place(name)).map_or(&[], |place| place.of(self.path()))
+    }
+
+    #[inline(never)]
+    fn method(&self) -> Values<'_> {
+        self.line_in_case(&Source::Method, ":method", u8::to_ascii_uppercase, |method| method)
+    }
+
+    #[cold]
+    fn parsed(&self, source: &Source) -> Values<'_> {
+        match source {
+            Source::Header(name) => self.decoded(source, self.every_line(name), |text| text.into()),
+            Source::Path => Values::Sent(self.path().as_bytes()),
             Source::Host => self.line_in_case(source, ":authority", u8::to_ascii_lowercase, parse::host),
-            Source::Query(name) => self.decoded(source, self.parameters().named(name), parse::query_text),
-            Source::Cookie(name) => self.decoded(source, self.cookies().named(name), parse::cookie_text),
+            Source::Query(name) => {
+                let query = self.kept().query.get_or_init(|| Pairs::of_query(self.header(":path").unwrap_or_default()));
+                self.decoded(source, query.named(name), parse::query_text)
+            }
+            Source::Cookie(name) => {
+                let cookies = self.kept().cookies.get_or_init(|| Pairs::of_cookies(self.headers));
+                self.decoded(source, cookies.named(name), parse::cookie_text)
+            }
             _ => self.keep(b'=', source.spelling(), &|| self.attribute(source).map(Value::texts).unwrap_or_default()),
         }
     }
 
     /// The same, in lower case and without outer spaces.
-    #[inline(never)]
+    #[cold]
     pub(super) fn folded(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
         let fold = || self.values(source, template).folded();
         let Source::Capture(name) = source else { return self.keep(b'~', source.spelling(), &fold) };
@@ -123,25 +156,26 @@ impl<'a> Request<'a> {
     }
 
     pub fn query(&self, name: &str) -> Values<'_> {
-        self.values(&Source::Query(name.into()), None)
+        self.parsed(&Source::Query(name.into()))
     }
 
-    /// Runs `hash`, which adds `bytes` of this request to `digest`, under `tag` and starting with `first`.
+    /// Whether hashing `bytes` more of this request is worth keeping. It counts them.
+    #[inline(always)]
+    pub(super) fn is_dear_to_hash(&self, bytes: usize) -> bool {
+        self.hashed.set(self.hashed.get().saturating_add(bytes));
+        self.hashed.get() > HASHED_FREELY && bytes > GLANCE
+    }
+
+    /// Runs `hash`, which adds `values` to `digest` under `tag`, unless it has run on an equal digest.
     ///
     /// A hash cannot be put together from those of its parts, so a long value is read once for each
     /// different beginning that keys put before it.
-    pub(super) fn hash(&self, digest: &mut Digest, tag: u8, first: &[u8], bytes: usize, hash: &dyn Fn(&mut Digest)) {
-        self.hashed.set(self.hashed.get().saturating_add(bytes));
-        if self.hashed.get() <= HASHED_FREELY || bytes <= GLANCE {
-            return hash(digest);
-        }
-        self.hash_once(digest, tag, [first.as_ptr().addr(), bytes], hash);
-    }
-
-    /// No value moves while the request lives, so its address and size name it.
-    #[inline(never)]
-    fn hash_once(&self, digest: &mut Digest, tag: u8, [address, size]: [usize; 2], hash: &dyn Fn(&mut Digest)) {
-        let name = [&digest.finish().0.to_le_bytes()[..], &[tag], &address.to_le_bytes(), &size.to_le_bytes()];
+    #[cold]
+    pub(super) fn hash_once(&self, digest: &mut Digest, tag: u8, values: &Values<'_>, hash: &dyn Fn(&mut Digest)) {
+        // No value moves while the request lives, so its address and size name it.
+        let address = values.first().unwrap_or_default().as_ptr().addr();
+        let name =
+            [&digest.finish().0.to_le_bytes()[..], &[tag], &address.to_le_bytes(), &values.bytes().to_le_bytes()];
         *digest = self.kept().digests.get(&name, || {
             hash(digest);
             digest.clone()
@@ -152,17 +186,16 @@ impl<'a> Request<'a> {
         self.kept.get_or_init(Box::default)
     }
 
-    #[inline(never)]
+    #[cold]
     fn keep(&self, form: u8, [kind, name]: [&str; 2], read: &dyn Fn() -> Vec<Vec<u8>>) -> Values<'_> {
         let name = [&[form], kind.as_bytes(), name.as_bytes()];
         Values::Kept(self.kept().values.get(&name, || Rc::new(List::new(read()))))
     }
 
+    #[inline(always)]
     fn lines(&self, name: &str) -> Lines<'a> {
         if self.headers.len() > GLANCE {
-            let lines = self.every_line(name);
-            let value = |line: Option<&Pair<'a>>| line.map(|line| line.value).unwrap_or_default();
-            return Lines { count: lines.len(), first: value(lines.first()), last: value(lines.last()) };
+            return self.lines_among_many(name);
         }
         let mut lines = Lines::default();
         for (own, value) in self.headers {
@@ -177,22 +210,20 @@ impl<'a> Request<'a> {
         lines
     }
 
-    #[inline(never)]
+    #[cold]
+    fn lines_among_many(&self, name: &str) -> Lines<'a> {
+        let lines = self.every_line(name);
+        let value = |line: Option<&Pair<'a>>| line.map(|line| line.value).unwrap_or_default();
+        Lines { count: lines.len(), first: value(lines.first()), last: value(lines.last()) }
+    }
+
+    #[cold]
     fn every_line(&self, name: &str) -> &[Pair<'a>] {
         let sort = || Pairs::new(&mut self.headers.iter().map(|&(name, value)| (name.into(), value)));
         self.kept().headers.get_or_init(sort).named(name)
     }
 
-    #[inline(never)]
-    fn parameters(&self) -> &Pairs<'a> {
-        self.kept().query.get_or_init(|| Pairs::of_query(self.lines(":path").first))
-    }
-
-    #[inline(never)]
-    fn cookies(&self) -> &Pairs<'a> {
-        self.kept().cookies.get_or_init(|| Pairs::of_cookies(self.headers))
-    }
-
+    #[cold]
     fn decoded(&self, source: &Source, pairs: &[Pair<'a>], decode: fn(&[u8]) -> Cow<'_, [u8]>) -> Values<'_> {
         match pairs {
             [] => return Values::Sent(b""),
@@ -207,6 +238,7 @@ impl<'a> Request<'a> {
     }
 
     /// What `cut` takes from a header's first line, in one case.
+    #[inline(always)]
     fn line_in_case(
         &self,
         source: &Source,
@@ -214,7 +246,7 @@ impl<'a> Request<'a> {
         case: impl Fn(&u8) -> u8,
         cut: impl Fn(&[u8]) -> &[u8],
     ) -> Values<'_> {
-        let line = self.lines(name).first;
+        let line = self.header(name).unwrap_or_default();
         if line.len() <= GLANCE && line.iter().all(|byte| case(byte) == *byte) {
             return Values::Sent(cut(line));
         }

@@ -48,6 +48,7 @@ impl List {
 }
 
 impl Values<'_> {
+    #[inline(always)]
     pub fn first(&self) -> Option<&[u8]> {
         match self {
             Self::Sent([]) => None,
@@ -56,10 +57,12 @@ impl Values<'_> {
         }
     }
 
+    #[inline(always)]
     fn entries(&self) -> &[Entry] {
         if let Self::Kept(list) = self { &list.entries } else { &[] }
     }
 
+    #[inline(always)]
     pub(super) fn differ(&self) -> bool {
         self.entries().len() > 1
     }
@@ -69,6 +72,7 @@ impl Values<'_> {
         self.entries().iter().flat_map(|entry| std::iter::repeat_n(entry.text.as_slice(), entry.count))
     }
 
+    #[inline(always)]
     pub(super) fn bytes(&self) -> usize {
         match self {
             Self::Sent(value) => value.len(),
@@ -99,18 +103,25 @@ impl Values<'_> {
     }
 
     /// Offers `take` the place of each value that is in `listed`, which is sorted, until it accepts one.
-    ///
+    #[inline(always)]
+    pub(super) fn any_in(&self, source: &Source, listed: &[Vec<u8>], mut take: impl FnMut(usize) -> bool) -> bool {
+        if self.differ() || matches!(source, Source::Host) {
+            return self.several_in(source, listed, &mut take);
+        }
+        self.first().and_then(|value| place_in(listed, value)).is_some_and(take)
+    }
+
     /// The shorter side is looked up in the longer, so the cost follows the policy and never the request.
-    pub(super) fn any_in(&self, source: &Source, listed: &[Vec<u8>], take: &mut dyn FnMut(usize) -> bool) -> bool {
-        let mut look_up = |value: &[u8]| place_in(listed, value).is_some_and(&mut *take);
-        match self.entries() {
-            _ if matches!(source, Source::Host) => self.first().is_some_and(|host| host_spellings(host).any(look_up)),
-            [] | [_] => self.first().is_some_and(look_up),
-            entries if self.bytes() / 16 <= listed.len() => entries.iter().any(|entry| look_up(&entry.text)),
-            entries => {
-                let has = |value: &[u8]| entries.binary_search_by(|entry| entry.text.as_slice().cmp(value)).is_ok();
-                listed.iter().enumerate().any(|(place, value)| has(value) && take(place))
-            }
+    #[cold]
+    fn several_in(&self, source: &Source, listed: &[Vec<u8>], take: &mut dyn FnMut(usize) -> bool) -> bool {
+        let (entries, mut look_up) = (self.entries(), |value: &[u8]| place_in(listed, value).is_some_and(&mut *take));
+        if let Source::Host = source {
+            self.first().is_some_and(|host| host_spellings(host).any(look_up))
+        } else if self.bytes() / 16 <= listed.len() {
+            entries.iter().any(|entry| look_up(&entry.text))
+        } else {
+            let has = |value: &[u8]| entries.binary_search_by(|entry| entry.text.as_slice().cmp(value)).is_ok();
+            listed.iter().enumerate().any(|(place, value)| has(value) && take(place))
         }
     }
 }

@@ -136,6 +136,17 @@ pub enum Segment {
     Rest(String),
 }
 
+impl Segment {
+    #[inline(always)]
+    fn capture(&self, number: u8) -> Option<(&str, Place)> {
+        match self {
+            Self::Literal(_) => None,
+            Self::One(name) => Some((name, Place(2 * number))),
+            Self::Rest(name) => Some((name, Place(2 * number + 1))),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Template(pub Vec<Segment>);
 
@@ -195,15 +206,19 @@ impl Template {
 
     /// Its captures, by name.
     pub fn captures(&self) -> impl Iterator<Item = (&str, Place)> {
-        self.0.iter().enumerate().filter_map(|(number, segment)| match segment {
-            Segment::Literal(_) => None,
-            Segment::One(name) => Some((name.as_str(), Place(2 * number as u8))),
-            Segment::Rest(name) => Some((name.as_str(), Place(2 * number as u8 + 1))),
-        })
+        (0..).zip(&self.0).filter_map(|(number, segment)| segment.capture(number))
     }
 
+    #[inline(always)]
     pub fn place(&self, name: &str) -> Option<Place> {
-        self.captures().find(|(own, _)| same(own.as_bytes(), name.as_bytes())).map(|(_, place)| place)
+        for (number, segment) in (0..).zip(&self.0) {
+            if let Some((own, place)) = segment.capture(number)
+                && same(own.as_bytes(), name.as_bytes())
+            {
+                return Some(place);
+            }
+        }
+        None
     }
 
     /// What `name` captures from a path that this template matches.
@@ -218,6 +233,7 @@ impl Template {
 pub struct Place(pub u8);
 
 impl Place {
+    #[inline(always)]
     pub fn of(self, path: &NormalPath) -> &[u8] {
         let number = usize::from(self.0 / 2);
         if self.0 % 2 == 1 { path.tail(number) } else { path.segment(number).unwrap_or_default() }

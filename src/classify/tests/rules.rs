@@ -61,6 +61,26 @@ fn the_first_rule_decides_unless_it_continues_and_a_limit_is_charged_once() {
 }
 
 #[test]
+fn each_of_many_limits_is_charged_once_by_its_greatest_weight() {
+    let names = Vec::from_iter((10..30).map(|at| format!("l{at}")));
+    let heavier = Value::from_iter(names.iter().rev().map(|name| json!({"name": name, "weight": 2})));
+    let limits = Value::from_iter(names.iter().map(|name| (name.clone(), bucket(json!({})))));
+    let policy = json!({"limits": limits, "rules": [{"limits": names, "continue": true}, {"limits": heavier}]});
+    classify(&policy, &get("/"), |it| {
+        let weights = Vec::from_iter(it.claims.iter().map(|claim| (claim.limit, claim.weight)));
+        assert_eq!(weights, Vec::from_iter((0..20).map(|limit| (limit, Amount::whole(2)))));
+    });
+}
+
+#[test]
+fn a_skipped_limit_is_charged_by_a_later_rule_that_captures_its_key() {
+    let rule = |path| json!({"match": [{"path": path}], "limits": ["a"], "continue": true});
+    let limit = bucket(json!({"key": ["path:id | header:id"], "on_missing_key": "skip"}));
+    let policy = json!({"limits": {"a": limit}, "rules": (["/{x}", "/{y}", "/a", "/{id}"].map(rule))});
+    classify(&policy, &get("/a"), |it| assert_eq!((it.claims[0].rule, it.missing_keys), (3, vec![0])));
+}
+
+#[test]
 fn the_first_override_that_matches_applies_to_the_same_key() {
     let policy = only(bucket(json!({"overrides": [
         {"match": [{"query:plan": "gold"}], "bucket": {"capacity": 99}},
