@@ -28,6 +28,13 @@ pub fn azure(caller: u64) -> String {
     typical(&path, caller)
 }
 
+/// The same as `api`, with `COUNT` query parameters and as many cookies.
+pub fn with_parameters<const COUNT: usize>(caller: u64) -> String {
+    let pairs: Vec<_> = (0..COUNT).map(|n| format!("field-{n:03}=some-value")).collect();
+    let request = typical(&format!("/v1/items/{caller}?{}", pairs.join("&")), caller);
+    format!("{}\r\ncookie: {}\r\n\r\n", request.trim_end(), pairs.join("; "))
+}
+
 /// A small request that Envoy answers itself: the quickest way to make a key live.
 pub fn direct(caller: u64) -> String {
     format!("GET /direct HTTP/1.1\r\nhost: a\r\nx-api-key: key-{caller:012}\r\n\r\n")

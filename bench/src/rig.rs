@@ -113,12 +113,20 @@ impl Process {
 
     /// CPU time used so far by all threads.
     pub fn cpu_time(&self) -> Result<Duration> {
+        self.thread_time("")
+    }
+
+    /// The same for the threads whose names start with `prefix`.
+    pub fn thread_time(&self, prefix: &str) -> Result<Duration> {
         // The kernel brings a thread's total up to date when it leaves the core.
         sleep(Duration::from_millis(2));
         let mut nanos = 0;
         for task in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+            let task = task?.path();
             // A thread may have ended since the listing.
-            if let Ok(stat) = fs::read_to_string(task?.path().join("schedstat")) {
+            let read = |file| fs::read_to_string(task.join(file));
+            let is_wanted = prefix.is_empty() || read("comm").is_ok_and(|name| name.starts_with(prefix));
+            if is_wanted && let Ok(stat) = read("schedstat") {
                 nanos += stat.split(' ').next().unwrap_or("").parse::<u64>()?;
             }
         }

@@ -9,6 +9,7 @@ mod latency;
 mod profile;
 mod release;
 mod replay;
+mod scale;
 mod size;
 
 use crate::rig::Rig;
@@ -20,6 +21,7 @@ const DEFAULT: &[Section] = &[
     ("cpu", cpu::run),
     ("latency", latency::run),
     ("keys", keys::run),
+    ("scale", scale::run),
     ("calls", calls::run),
     ("size", size::run),
     ("contention", contention::run),
