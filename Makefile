@@ -54,7 +54,7 @@ run-container: $(MODULE) $(if $(POLICY),$(CLI)) ## The same in a container, thro
 
 test: test-rust test-envoy ## Run the unit, simulated and real-Envoy tests
 
-test-rust:
+test-rust: $(MODULE)
 	cargo test --workspace
 
 test-envoy: build $(ENVOY) $(VENV)/dev.installed ## Run only the real-Envoy tests [PYTEST_ARGS='-k NAME']

@@ -19,3 +19,4 @@ mod reporting;
 mod rig;
 mod usage;
 mod waiting;
+mod work;
