@@ -107,10 +107,10 @@ static_resources:
                     namespace: egress
 
                     limits:
-                      # GitHub keeps a budget for each of these four.
+                      # GitHub keeps a budget for each of these four. Its secondary limits spend none, and count as `unknown`.
                       github-core:
                         key: ["header:authorization"]
-                        upstream: {default_reset: 15m, max_wait: 16m}
+                        upstream: {default_reset: 15m, max_wait: 16m, budgets: [core, unknown]}
                       github-search:
                         key: ["header:authorization"]
                         upstream: {default_reset: 15m, max_wait: 16m}
@@ -120,7 +120,29 @@ static_resources:
                       github-graphql:
                         key: ["header:authorization"]
                         upstream: {default_reset: 15m, max_wait: 16m}
+                      # Any other budget, such as that for SBOMs or the audit log, holds only the path that spent it.
+                      github-endpoint:
+                        key: ["header:authorization", method, path]
+                        upstream: {default_reset: 15m, max_wait: 16m, except_budgets: [core, unknown]}
+                      # GitLab's limit on the whole API.
                       gitlab:
+                        key: ["header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"]
+                        upstream:
+                          default_reset: 15m
+                          max_wait: 16m
+                          budgets: [throttle_authenticated_api, throttle_unauthenticated_api, throttle_unauthenticated]
+                      # Its limits on single endpoints show no budget spent, and may give no time. Most last a minute.
+                      gitlab-endpoint:
+                        key:
+                          - "header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"
+                          - method
+                          - path
+                        upstream:
+                          default_reset: 1m
+                          max_wait: 16m
+                          except_budgets: [throttle_authenticated_api, throttle_unauthenticated_api, throttle_unauthenticated]
+                      # Git and raw files are counted apart from the API.
+                      gitlab-web:
                         key: ["header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"]
                         upstream: {default_reset: 15m, max_wait: 16m}
                       azure-devops:
@@ -133,9 +155,38 @@ static_resources:
                       - {name: github-code-search, match: [{host: api.github.com, path: /search/code}], limits: [github-code-search]}
                       - {name: github-search, match: [{host: api.github.com, path: "/search/{*rest}"}], limits: [github-search]}
                       - {name: github-graphql, match: [{host: api.github.com, path: /graphql}], limits: [github-graphql]}
-                      - {name: github-core, match: [{host: api.github.com}], limits: [github-core]}
-                      - {name: gitlab, match: [{host: gitlab.com}], limits: [gitlab]}
+                      - {name: github-core, match: [{host: api.github.com}], limits: [github-core, github-endpoint]}
+                      - {name: gitlab, match: [{host: gitlab.com, path: "/api/{*rest}"}], limits: [gitlab, gitlab-endpoint]}
+                      - {name: gitlab-web, match: [{host: gitlab.com}], limits: [gitlab-web]}
                       - {name: azure-devops, match: [{host: dev.azure.com}], limits: [azure-devops]}
+          # A client would follow an https:// redirect or next page past this proxy, so those to our hosts become http://.
+          - name: envoy.filters.http.lua
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+              default_source_code:
+                inline_string: |
+                  local plain = {
+                    ["api.github.com:443"] = "http://api.github.com",
+                    ["gitlab.com:443"] = "http://gitlab.com",
+                    ["dev.azure.com:443"] = "http://dev.azure.com",
+                  }
+                  local function keep(before, scheme, authority)
+                    local server = authority:lower() .. (authority:find(":%d+$") and "" or ":443")
+                    return scheme:lower() == "https" and plain[server] and before .. plain[server]
+                  end
+                  local url = "(%a+)://([^/?#>]+)"
+                  local whole = "^(%s*)" .. url
+                  local patterns = {
+                    link = "(<)" .. url, location = whole, ["content-location"] = whole,
+                    ["operation-location"] = whole, ["azure-asyncoperation"] = whole,
+                  }
+                  function envoy_on_response(response)
+                    local headers = response:headers()
+                    for name, pattern in pairs(patterns) do
+                      local value = headers:get(name)
+                      if value then headers:replace(name, (value:gsub(pattern, keep))) end
+                    end
+                  end
           - name: envoy.filters.http.router
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -6,10 +6,10 @@
 namespace: egress
 
 limits:
-  # GitHub keeps a budget for each of these four.
+  # GitHub keeps a budget for each of these four. Its secondary limits spend none, and count as `unknown`.
   github-core:
     key: ["header:authorization"]
-    upstream: {default_reset: 15m, max_wait: 16m}
+    upstream: {default_reset: 15m, max_wait: 16m, budgets: [core, unknown]}
   github-search:
     key: ["header:authorization"]
     upstream: {default_reset: 15m, max_wait: 16m}
@@ -19,7 +19,29 @@ limits:
   github-graphql:
     key: ["header:authorization"]
     upstream: {default_reset: 15m, max_wait: 16m}
+  # Any other budget, such as that for SBOMs or the audit log, holds only the path that spent it.
+  github-endpoint:
+    key: ["header:authorization", method, path]
+    upstream: {default_reset: 15m, max_wait: 16m, except_budgets: [core, unknown]}
+  # GitLab's limit on the whole API.
   gitlab:
+    key: ["header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"]
+    upstream:
+      default_reset: 15m
+      max_wait: 16m
+      budgets: [throttle_authenticated_api, throttle_unauthenticated_api, throttle_unauthenticated]
+  # Its limits on single endpoints show no budget spent, and may give no time. Most last a minute.
+  gitlab-endpoint:
+    key:
+      - "header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"
+      - method
+      - path
+    upstream:
+      default_reset: 1m
+      max_wait: 16m
+      except_budgets: [throttle_authenticated_api, throttle_unauthenticated_api, throttle_unauthenticated]
+  # Git and raw files are counted apart from the API.
+  gitlab-web:
     key: ["header:private-token | header:job-token | header:authorization | query:private_token | query:job_token | query:access_token"]
     upstream: {default_reset: 15m, max_wait: 16m}
   azure-devops:
@@ -32,6 +54,7 @@ rules:
   - {name: github-code-search, match: [{host: api.github.com, path: /search/code}], limits: [github-code-search]}
   - {name: github-search, match: [{host: api.github.com, path: "/search/{*rest}"}], limits: [github-search]}
   - {name: github-graphql, match: [{host: api.github.com, path: /graphql}], limits: [github-graphql]}
-  - {name: github-core, match: [{host: api.github.com}], limits: [github-core]}
-  - {name: gitlab, match: [{host: gitlab.com}], limits: [gitlab]}
+  - {name: github-core, match: [{host: api.github.com}], limits: [github-core, github-endpoint]}
+  - {name: gitlab, match: [{host: gitlab.com, path: "/api/{*rest}"}], limits: [gitlab, gitlab-endpoint]}
+  - {name: gitlab-web, match: [{host: gitlab.com}], limits: [gitlab-web]}
   - {name: azure-devops, match: [{host: dev.azure.com}], limits: [azure-devops]}

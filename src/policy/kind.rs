@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::error::{Checked, FieldPath};
+use super::name::{NAME_RULE, is_name};
 use super::source::header_name;
 use super::spec::{self, Duration, Number};
 use crate::units::{Amount, Span, mul_div};
@@ -68,6 +69,9 @@ pub struct Upstream {
     /// The longest that a release goes on.
     pub release_time: Span,
     pub statuses: Vec<u16>,
+    /// The upstream's budgets that close this gate. `None` for all.
+    pub budgets: Option<Arc<[String]>>,
+    pub except_budgets: Option<Arc<[String]>>,
 }
 
 impl Kind {
@@ -192,6 +196,7 @@ impl Upstream {
         let rate = own.release_rate.or(base.release_rate).or(Some(Number(Amount::whole(50))));
         let rate = positive(at, "release_rate", rate)?;
         let time_for = |requests: u64| Span(mul_div(Amount::whole(requests).0, Span::SECOND.0, rate.0));
+        let inherited = if let Some(Kind::Upstream(base)) = overridden { Some(base) } else { None };
         Ok(Self {
             default_reset: span("default_reset", own.default_reset.or(base.default_reset), Span::secs(15 * 60))?,
             max_reset: span("max_reset", own.max_reset.or(base.max_reset), Span::DAY)?,
@@ -203,6 +208,9 @@ impl Upstream {
                 (None, Some(Kind::Upstream(base))) => base.statuses.clone(),
                 (own, _) => statuses(at, own.as_ref())?,
             },
+            budgets: budgets(at, "budgets", own.budgets.as_deref())?.or_else(|| inherited?.budgets.clone()),
+            except_budgets: budgets(at, "except_budgets", own.except_budgets.as_deref())?
+                .or_else(|| inherited?.except_budgets.clone()),
         })
     }
 }
@@ -217,6 +225,14 @@ fn positive(at: &FieldPath, field: &str, number: Option<Number>) -> Checked<Amou
 fn wait(at: &FieldPath, field: &str, value: Option<Duration>, default: Span) -> Checked<Span> {
     let value = value.map_or(default, |value| value.0);
     at.require(field, value <= Span::DAY, "must be 24h at most").map(|()| value)
+}
+
+/// Overrides that leave the list alone share it.
+fn budgets(at: &FieldPath, field: &str, spec: Option<&[spec::Text]>) -> Checked<Option<Arc<[String]>>> {
+    let Some(names) = spec else { return Ok(None) };
+    at.require(field, (1..=64).contains(&names.len()), "must name from 1 to 64 budgets")?;
+    at.require(field, names.iter().all(|name| is_name(&name.0)), NAME_RULE)?;
+    Ok(Some(names.iter().map(|name| name.0.clone()).collect()))
 }
 
 /// Each comes once, so there are 500 at most.

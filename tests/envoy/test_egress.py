@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from harness import POLICIES, wait_until
+from harness import POLICIES, Response, wait_until
 from harness.config import manager_of
 from harness.credentials import Authority
 from harness.egress import DEVOPS, GITHUB, GITLAB, SHIPPED
@@ -91,3 +91,57 @@ def test_a_call_is_deferred_for_the_full_default_reset(start_egress):
     wait_until(lambda: [gate["deferred"] for gate in read_status(envoy)["gates"]] == [1, 1, 1], "3 deferred")
     assert not any(call.done() for call in calls)
     assert [tool.paths for tool in envoy.tools.values()] == [["/first"]] * 3
+
+
+def budget(name, remaining):
+    """As GitHub and GitLab report on one, with a reset that is too far off to wait for."""
+    prefix, field = ("ratelimit", "name") if name.startswith("throttle") else ("x-ratelimit", "resource")
+    fields = {field: name, "remaining": remaining, "reset": 3000}
+    return {f"x-reply-header-{prefix}-{field}": value for field, value in fields.items()}
+
+
+def test_a_small_budget_or_an_endpoints_limit_holds_its_own_path_and_a_general_one_holds_all(start_egress):
+    envoy = start_egress()
+    sbom, issues = "/repos/o/r/dependency-graph/sbom", "/api/v4/projects/1/issues"
+    others = {GITHUB: "/user", GITLAB: "/api/v4/user"}
+    cases = [
+        (GITHUB, sbom, budget("dependency_sbom", 0) | {"x-reply-status": 403}, 200),
+        (GITHUB, sbom, budget("not_invented_yet", 0), 200),
+        (GITHUB, sbom, budget("core", 0) | {"x-reply-status": 403}, 429),
+        (GITHUB, sbom, budget("dependency_sbom", 90) | THROTTLE, 429),
+        (GITLAB, issues, THROTTLE, 200),
+        (GITLAB, issues, budget("throttle_authenticated_api", 412) | THROTTLE, 200),
+        (GITLAB, issues, budget("throttle_authenticated_api", 0) | THROTTLE, 429),
+        (GITLAB, "/api/v4/packages/npm/a", budget("throttle_authenticated_packages_api", 0) | THROTTLE, 200),
+        (GITLAB, "/group/project/-/raw/main/file", THROTTLE, 200),
+    ]
+    for token, (host, path, answer, elsewhere) in enumerate(cases):
+        caller = {"host": host, "authorization": token}
+        envoy.request(path, caller | answer)
+        seen = [envoy.request(each, caller).status for each in (f"{path}?page=2", others[host])]
+        assert seen == [429, elsewhere], (path, answer)
+    assert sum(n for name, n in envoy.stats("wasmcustom.").items() if "gate_closed" in name) == len(cases)
+
+
+def test_urls_of_the_tools_in_headers_lead_back_to_the_proxy_and_others_are_left_alone(start_egress):
+    envoy = start_egress()
+
+    def seen(name, *values):
+        envoy.tools[GITHUB].handler = lambda _: Response(302, [(name, value) for value in values])
+        return envoy.request("/", {"host": GITHUB}).headers[name]
+
+    for name in ["location", "content-location", "operation-location", "azure-asyncoperation"]:
+        assert (
+            seen(name, f"https://{GITHUB}/a?to=https://{GITHUB}/")
+            == f"http://{GITHUB}/a?to=https://{GITHUB}/"
+        )
+    assert seen("location", f"HTTPS://{DEVOPS.upper()}:443") == f"http://{DEVOPS}"
+    for url in [
+        "/a",
+        f"https://{GITHUB}.other.localhost/",
+        f"https://{GITHUB}:8443/",
+        f"https://{GITHUB}@a/",
+    ]:
+        assert seen("location", url) == url
+    links = [f'<https://{GITLAB}/a?page=2>; rel="next", <https://other.localhost/>', f"<https://{GITLAB}/z>"]
+    assert seen("link", *links) == ",".join(links).replace(f"https://{GITLAB}", f"http://{GITLAB}")

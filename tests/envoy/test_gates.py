@@ -171,6 +171,32 @@ def test_a_reset_counts_from_the_upstreams_own_clock(start_envoy):
     assert 5 - SLACK <= second.at - first.at < 15
 
 
+def test_a_gate_stays_closed_for_as_long_as_the_upstream_meant(start_envoy):
+    envoy = start_envoy(gate(max_wait="0s"))
+    now = int(time.time())
+    quotas = {"requests": (10_000, 9_990, "23h59m56s"), "tokens": (30_000, 120, "20s")}
+    two_quotas = {
+        f"x-ratelimit-{field}-{name}": value
+        for name, values in quotas.items()
+        for field, value in zip(["limit", "remaining", "reset"], values, strict=True)
+    }
+    spent = {"x-ratelimit-remaining": 0, "x-ratelimit-reset": 60}
+    cases = [
+        (429, {"x-ratelimit-reset": now + 40}, 40),
+        (429, {"retry-after": now + 50}, 50),
+        (429, two_quotas, 20),
+        (404, {"retry-after": 30, "x-ratelimit-resource": "ATCPU"}, 30),
+        (200, spent, 60),
+        (200, spent | {"age": 3000}, None),
+    ]
+    for token, (status, headers, seconds) in enumerate(cases):
+        answer_in_turn(envoy, Response(status, headers | {"date": formatdate(now, usegmt=True)}))
+        first, second = (envoy.request("/", {"authorization": token}) for _ in range(2))
+        assert (first.status, second.status) == (status, 429 if seconds else 200), headers
+        if seconds:
+            assert seconds - (second.received_at - first.sent_at) <= second.retry_after <= seconds, headers
+
+
 def test_a_listed_status_closes_the_gate_only_when_the_upstream_sent_it(start_envoy):
     direct = {"match": {"path": "/direct"}, "direct_response": {"status": 429}}
     envoy = start_envoy(gate(statuses=[503]), routes=[direct])

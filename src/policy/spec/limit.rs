@@ -110,6 +110,10 @@ maps! {
         release_rate: Option<Number>,
         /// Statuses that mean "throttled" as 429 does, such as 503.
         statuses: Option<Vec<Count>>,
+        /// The upstream's budgets that close the gate. `unknown` is a throttle with none spent. Default: all.
+        budgets: Option<Vec<Text>>,
+        /// The gate closes for just the throttles that `budgets` with this list would leave out.
+        except_budgets: Option<Vec<Text>>,
     }
 
     /// Requests in flight.

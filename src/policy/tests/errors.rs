@@ -160,6 +160,8 @@ fn wrong_numbers_are_named() {
             [{"release_rate": 0}, "release_rate", "more than 0"],
             [{"probe_timeout": "0s"}, "probe_timeout", "at least 1ms"],
             [{"statuses": [99]}, "statuses", "from 100 to 599"],
+            [{"budgets": []}, "budgets", "from 1 to 64 budgets"],
+            [{"except_budgets": ["core, search"]}, "except_budgets", "letters, digits"],
         ]),
     );
     check_kind("concurrency", json!({}), json!([[{"max": 0}, "max", "more than 0"]]));

@@ -38,7 +38,7 @@ fn exhausted(reset: &str) -> Value {
 fn every_collected_example_gives_its_hold() {
     let lines = include_str!("../../../tests/data/upstream-signals.jsonl").lines();
     let cases: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(cases.len() > 40);
+    assert!(cases.len() > 70);
     for case in cases {
         let now = case["now_unix"].as_u64().unwrap();
         let until = held(json!({}), now, &case["status"], &case["headers"]).map(|seconds| now as f64 + seconds);
@@ -56,6 +56,8 @@ fn a_reset_is_read_in_any_spelling() {
         "1799136090",
         "1799136090.000",
         "1799136090000",
+        "1799136090000000",
+        "1799136090000000000",
         "90s",
         "1m30s",
         "1.5m",
@@ -68,6 +70,7 @@ fn a_reset_is_read_in_any_spelling() {
         "Tue, 05 Jan 2027 08:01:30 GMT",
     ] {
         check(json!([[429, exhausted(reset), 90], [403, exhausted(reset), 90], [204, exhausted(reset), 90]]));
+        check(json!([[429, {"x-ratelimit-reset": reset}, 90], [429, {"retry-after": reset}, 90]]));
     }
 }
 
@@ -135,4 +138,77 @@ fn the_policy_sets_the_default_the_longest_hold_and_more_statuses() {
     assert_eq!(hold(429, json!({})), Some(60.0));
     assert_eq!(hold(503, json!({"retry-after": "301"})), Some(300.0));
     assert_eq!(hold(500, json!({"retry-after": "1"})), None);
+}
+
+#[test]
+fn a_refusal_needs_no_count_beside_its_reset() {
+    for (name, value) in [
+        ("ratelimit-reset", "40"),
+        ("x-rate-limit-reset", "1799136040"),
+        ("x-ratelimit-reset-after", "40"),
+        ("x-ratelimit-reset-ms", "40000"),
+        ("x-ratelimit-reset-at", "2027-01-05T08:00:40Z"),
+        ("x-ratelimit-reset-input-tokens", "40s"),
+        ("ratelimit-resettime", "Tue, 05 Jan 2027 08:00:40 GMT"),
+        ("x-ratelimit-retry-after", "40"),
+    ] {
+        check(json!([[429, {name: value}, 40], [200, {name: value}, null], [404, {name: value}, null]]));
+    }
+    check(json!([
+        [429, {"x-ratelimit-remaining-minute": "0", "ratelimit-reset": "40"}, 40],
+        [429, {"x-ratelimit-remaining": "-1", "x-ratelimit-reset": "40"}, 40],
+        [429, {"x-ratelimit-reset": "1799135999"}, null],
+        [429, {"x-password-reset": "40"}, DEFAULT],
+    ]));
+}
+
+#[test]
+fn a_count_may_be_followed_by_its_window() {
+    check(json!([
+        [200, {"ratelimit-remaining": "0;w=21600", "ratelimit-reset": "40"}, 40],
+        [429, {"x-ratelimit-limit": "100, 100;w=60", "x-ratelimit-remaining": "2", "x-ratelimit-reset": "40"}, 40],
+    ]));
+}
+
+#[test]
+fn what_a_response_says_of_the_quota_holds_whatever_its_status() {
+    for status in [200, 201, 301, 304, 400, 401, 404, 409, 422, 500, 503] {
+        check(json!([
+            [status, {"retry-after": "30", "x-ratelimit-resource": "ATCPU"}, 30],
+            [status, exhausted("30"), 30],
+            [status, {"retry-after": "30"}, null],
+            [status, {"retry-after": "30", "x-ratelimit-resource": "ATCPU", "age": "5"}, null],
+        ]));
+    }
+}
+
+#[test]
+fn grpcs_unavailable_is_a_throttle_where_503_is_and_only_with_a_time() {
+    let hold = |headers: Value| held(json!({"statuses": [503]}), NOW, &200.into(), &headers);
+    assert_eq!(hold(json!({"grpc-status": "14", "grpc-retry-pushback-ms": "1500"})), Some(1.5));
+    assert_eq!(hold(json!({"grpc-status": "14"})), None);
+    assert_eq!(hold(json!({"grpc-status": "10", "grpc-retry-pushback-ms": "1500"})), None);
+}
+
+#[test]
+fn a_throttle_closes_either_the_gate_for_its_budget_or_the_one_for_the_others() {
+    let github = |name, left| json!({"x-ratelimit-resource": name, "x-ratelimit-remaining": left});
+    let gitlab = |name, left| json!({"ratelimit-name": name, "ratelimit-remaining": left});
+    // Whether it belongs to `main`, and to `main` or `unknown`.
+    for (headers, expected) in [
+        (github("main", "0"), [true, true]),
+        (gitlab("Main", "0"), [true, true]),
+        (json!({"ratelimit-name": "main"}), [true, true]),
+        (json!({"ratelimit-remaining": "0"}), [true, true]),
+        (github("small", "0"), [false, false]),
+        (gitlab("small", "0"), [false, false]),
+        (github("small", "7"), [false, true]),
+        (gitlab("main", "412"), [false, true]),
+        (json!({"retry-after": "60"}), [false, true]),
+    ] {
+        for (names, expected) in [json!(["main"]), json!(["main", "unknown"])].iter().zip(expected) {
+            let closes = |field: &str| held(json!({field: names}), NOW, &429.into(), &headers).is_some();
+            assert_eq!((closes("budgets"), closes("except_budgets")), (expected, !expected), "{names} {headers}");
+        }
+    }
 }

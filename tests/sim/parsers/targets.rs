@@ -174,7 +174,9 @@ pub const SIGNALS: Target = Target {
         let (headers, now) = (Vec::from_iter(headers.iter()), tidegate::units::Time::ZERO + Span::secs(1_799_136_000));
         for status in [200, 403, 429, 500] {
             let hold = tidegate::wire::hold(status, &headers, upstream, now);
-            assert!(hold.is_none_or(|hold| status != 500 && hold > Span::ZERO && hold <= upstream.max_reset));
+            assert!(hold.is_none_or(|hold| hold > Span::ZERO && hold <= upstream.max_reset));
+            // An error says no more and no less of the quota than a success does.
+            assert!(status != 500 || hold == tidegate::wire::hold(200, &headers, upstream, now));
         }
     },
 };
