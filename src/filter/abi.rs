@@ -17,6 +17,7 @@ const MISSING: u32 = u32::MAX;
 pub enum Map {
     Request = 0,
     Response = 2,
+    ResponseTrailers = 3,
     CallReply = 6,
 }
 

@@ -138,6 +138,10 @@ impl Stream for Current {
         read(&pairs::decode(&abi::headers(Map::Response)).unwrap_or_default());
     }
 
+    fn read_response_trailers(&self, read: &mut dyn FnMut(Headers<'_>)) {
+        read(&pairs::decode(&abi::headers(Map::ResponseTrailers)).unwrap_or_default());
+    }
+
     #[inline(always)]
     fn set_response_header(&self, name: &str, value: Option<&[u8]>) {
         abi::set_header(Map::Response, name, value);

@@ -35,6 +35,8 @@ pub struct Exchange {
     pub reply: Option<Reply>,
     /// The response headers as the client gets them, those of a reply too.
     pub headers: Fields,
+    /// Set with the response headers.
+    pub(super) trailers: Fields,
     /// Filter state, without the `wasm.tidegate.` of its names.
     pub state: Fields,
     /// The request headers that the filter kept from the upstream.

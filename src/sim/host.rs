@@ -202,6 +202,10 @@ impl Stream for Current {
         self.world.current(|it| it.headers = headers);
     }
 
+    fn read_response_trailers(&self, read: &mut dyn FnMut(Headers<'_>)) {
+        read(&self.world.current(|it| it.trailers.clone()).pairs());
+    }
+
     fn set_response_header(&self, name: &str, value: Option<&[u8]>) {
         self.world.current(|it| match value {
             Some(value) => it.headers.set(name, value),

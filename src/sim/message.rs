@@ -116,6 +116,8 @@ impl Request {
 pub struct Response {
     /// Names are in lower case, and include `:status`.
     pub headers: Fields,
+    /// The filter sees them at `Proxy::trailers`.
+    pub trailers: Fields,
     /// Attributes to add to the request's. Without `response.code_details`, the upstream sent this.
     pub attributes: Properties,
 }
@@ -127,6 +129,7 @@ impl Response {
 
     pub fn clear(&mut self) {
         self.headers.clear();
+        self.trailers.clear();
         self.attributes.clear();
     }
 

@@ -165,6 +165,7 @@ impl Proxy {
             let it = all.select(id).filter(|it| matches!(it.stage, Stage::Waiting | Stage::Sent))?;
             it.stage = Stage::Answered;
             it.headers.copy(&response.headers);
+            it.trailers.copy(&response.trailers);
             it.attributes.set(Attribute::CodeDetails, "via_upstream");
             it.attributes.update(&response.attributes);
             Some(it.root)
@@ -174,7 +175,7 @@ impl Proxy {
         }
     }
 
-    /// Passes a response's trailers back, as the attributes that Envoy shows for them.
+    /// Passes a response's trailers back, with the attributes that Envoy shows for them.
     pub fn trailers(&mut self, id: StreamId, attributes: &Properties) {
         let root = with(&self.world.exchanges, |all| {
             let it = all.select(id).filter(|it| it.stage == Stage::Answered)?;

@@ -1,16 +1,20 @@
 //! The IETF draft's `RateLimit` and `RateLimit-Policy` fields, written and read.
 
-use sfv::{BareItem, Dictionary, List, ListEntry, Parser};
+use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parser};
 
 use super::shown::{HeaderMap, Shown};
 use crate::units::Now;
 
 pub(super) const RATELIMIT: &str = "ratelimit";
+pub(super) const POLICY: &str = "ratelimit-policy";
 
 #[inline(never)]
 pub(super) fn write(shown: &[Shown<'_>], now: Now, out: &mut dyn HeaderMap) {
     let Some(least) = shown.iter().map(|it| it.standing.remaining.floor()).min() else { return };
-    if out.get(RATELIMIT).is_some_and(|theirs| read(&theirs).iter().any(|(remaining, _)| *remaining <= least)) {
+    if out
+        .get(RATELIMIT)
+        .is_some_and(|theirs| read(&theirs).iter().filter_map(|it| it.remaining).any(|left| left <= least))
+    {
         return;
     }
     let (mut standings, mut policies) = (Vec::new(), Vec::new());
@@ -30,24 +34,48 @@ pub(super) fn write(shown: &[Shown<'_>], now: Now, out: &mut dyn HeaderMap) {
         policies.push(format!("\"{}\";q={};{unit}", limit.label, standing.quota.floor()));
     }
     out.set(RATELIMIT, standings.join(", ").as_bytes());
-    out.set("ratelimit-policy", policies.join(", ").as_bytes());
+    out.set(POLICY, policies.join(", ").as_bytes());
 }
 
-/// What remains of each quota, and the seconds to its reset. A malformed field has none.
-pub(super) fn read(field: &[u8]) -> Vec<(u64, Option<u64>)> {
-    let number = |item: &BareItem| u64::try_from(i64::from(item.as_integer()?)).ok();
-    let quota = |remaining: Option<&BareItem>, reset: Option<&BareItem>| {
-        Some((number(remaining?)?, reset.map_or(Some(None), |reset| number(reset).map(Some))?))
-    };
-    let item = |entry: &ListEntry| match entry {
-        ListEntry::Item(item) => Some(item.clone()),
-        ListEntry::InnerList(_) => None,
-    };
+/// A quota as another limiter reports it.
+pub(super) struct Listed {
+    pub name: Option<BareItem>,
+    pub remaining: Option<u64>,
+    pub limit: Option<u64>,
+    /// In seconds.
+    pub reset: Option<u64>,
+}
+
+/// The quotas of a `RateLimit` field. A malformed one is left out.
+pub(super) fn read(field: &[u8]) -> Vec<Listed> {
+    let optional = |value: Option<&BareItem>| value.map_or(Some(None), |value| number(value).map(Some));
     if let Ok(list) = Parser::new(field).parse::<List>() {
-        return list.iter().filter_map(item).filter_map(|it| quota(it.params.get("r"), it.params.get("t"))).collect();
+        let listed = |it: &Item| {
+            let (remaining, reset) = (number(it.params.get("r")?)?, optional(it.params.get("t"))?);
+            Some(Listed { name: Some(it.bare_item.clone()), remaining: Some(remaining), limit: None, reset })
+        };
+        return list.iter().filter_map(item).filter_map(listed).collect();
     }
     // Draft 7 had one quota, as a dictionary.
     let dictionary = Parser::new(field).parse::<Dictionary>().unwrap_or_default();
-    let member = |name: &str| dictionary.get(name).and_then(item).map(|it| it.bare_item);
-    quota(member("remaining").as_ref(), member("reset").as_ref()).into_iter().collect()
+    let member = |name: &str| optional(dictionary.get(name).and_then(item).map(|it| &it.bare_item));
+    let listed = |(remaining, reset)| Listed { name: None, remaining, limit: member("limit").flatten(), reset };
+    member("remaining").zip(member("reset")).map(listed).into_iter().collect()
+}
+
+/// The name and size of each quota of a `RateLimit-Policy` field.
+pub(super) fn sizes(field: &[u8]) -> Vec<(BareItem, u64)> {
+    let list = Parser::new(field).parse::<List>().unwrap_or_default();
+    list.iter().filter_map(item).filter_map(|it| Some((it.bare_item.clone(), number(it.params.get("q")?)?))).collect()
+}
+
+fn item(entry: &ListEntry) -> Option<&Item> {
+    match entry {
+        ListEntry::Item(item) => Some(item),
+        ListEntry::InnerList(_) => None,
+    }
+}
+
+fn number(item: &BareItem) -> Option<u64> {
+    u64::try_from(i64::from(item.as_integer()?)).ok()
 }

@@ -49,6 +49,7 @@ pub trait Stream: Attributes {
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>>;
     fn read_response_headers(&self, read: &mut dyn FnMut(Headers<'_>));
+    fn read_response_trailers(&self, read: &mut dyn FnMut(Headers<'_>));
     /// Replaces every value of the header, or with `None` removes them.
     fn set_response_header(&self, name: &str, value: Option<&[u8]>);
 

@@ -94,12 +94,20 @@ impl<R: Runtime> Worker<R> {
 
     /// Trailers can be read only now.
     pub fn on_trailers(&mut self, stream: &R::Stream) {
-        let Some(life) = self.lives.get_mut(stream.id()) else { return };
-        let Phase::Answered { measuring } = &mut life.phase else { return };
-        for (index, measurement) in measuring {
-            let limit = life.ticket.charges.get(*index).and_then(|charge| self.policy.limits.get(charge.claim.limit));
-            measurement.property = limit.and_then(|limit| property(stream, limit)).or(measurement.property);
+        if !self.reads_responses {
+            return;
         }
+        let Some(mut life) = self.lives.remove(stream.id()) else { return };
+        if let Phase::Answered { measuring } = &mut life.phase {
+            for (index, measurement) in measuring {
+                let limit =
+                    life.ticket.charges.get(*index).and_then(|charge| self.policy.limits.get(charge.claim.limit));
+                measurement.property = limit.and_then(|limit| property(stream, limit)).or(measurement.property);
+            }
+            self.read_trailing_signals(stream, &mut life);
+        }
+        self.lives.insert(stream.id(), life);
+        self.conclude();
     }
 
     /// Must be called for every stream, however it ended.

@@ -1,12 +1,13 @@
 //! What a response says of the upstream itself: that it throttles us, or is overloaded.
 
 use super::base::Worker;
+use super::life::Life;
 use super::ports::{Runtime, Stream};
 use crate::classify::attribute::Attribute;
 use crate::classify::{Attributes, header};
 use crate::engine::{Charge, Stake};
 use crate::policy::{Limit, Upstream};
-use crate::units::Now;
+use crate::units::{Now, Span};
 use crate::wire;
 
 impl<R: Runtime> Worker<R> {
@@ -20,7 +21,7 @@ impl<R: Runtime> Worker<R> {
         now: Now,
     ) {
         if let Some(upstream) = limit.numbers(charge.claim.variant).upstream() {
-            self.read_throttle(stream, (limit, upstream), charge, contact, now);
+            self.tell_gate(stream, (limit, charge), hold_in_headers(stream, upstream, now), contact, now);
         } else if let Some(pressure) = limit.kind.pressure()
             && pressure.header.as_ref().is_some_and(|name| stream.response_header(name).is_some())
         {
@@ -28,20 +29,27 @@ impl<R: Runtime> Worker<R> {
         }
     }
 
+    /// A gRPC call that has sent headers of its own gives its status here.
+    pub(super) fn read_trailing_signals(&mut self, stream: &R::Stream, life: &mut Life) {
+        let policy = self.policy.clone();
+        for charge in &mut life.ticket.charges {
+            let Some(limit) = policy.limits.get(charge.claim.limit) else { continue };
+            let Some(upstream) = limit.numbers(charge.claim.variant).upstream() else { continue };
+            let (mut hold, now) = (None, self.now());
+            stream.read_response_trailers(&mut |trailers| hold = wire::hold(200, trailers, upstream, now.wall));
+            self.tell_gate(stream, (limit, charge), hold, life.contact.as_deref(), now);
+        }
+    }
+
     #[inline(never)]
-    fn read_throttle(
+    fn tell_gate(
         &mut self,
         stream: &R::Stream,
-        (limit, upstream): (&Limit, &Upstream),
-        charge: &mut Charge,
+        (limit, charge): (&Limit, &mut Charge),
+        hold: Option<Span>,
         contact: Option<&str>,
         now: Now,
     ) {
-        let mut hold = None;
-        stream.read_response_headers(&mut |headers| {
-            hold =
-                status(header(headers, ":status")).and_then(|status| wire::hold(status, headers, upstream, now.wall));
-        });
         // Replies that Envoy or another filter made say nothing of the upstream.
         let from_upstream = || stream.attribute(Attribute::CodeDetails) == Some("via_upstream".into());
         if (hold.is_some() || charge.stake == Stake::Probe)
@@ -51,6 +59,15 @@ impl<R: Runtime> Worker<R> {
             self.reporter.gate_closed(limit, &charge.claim, reset, contact, now);
         }
     }
+}
+
+#[inline(never)]
+fn hold_in_headers(stream: &impl Stream, upstream: &Upstream, now: Now) -> Option<Span> {
+    let mut hold = None;
+    stream.read_response_headers(&mut |headers| {
+        hold = status(header(headers, ":status")).and_then(|status| wire::hold(status, headers, upstream, now.wall));
+    });
+    hold
 }
 
 pub(super) fn status(text: Option<&[u8]>) -> Option<u16> {

@@ -6,10 +6,12 @@ import re
 import time
 from email.utils import formatdate
 
+import grpc
 import pytest
 
 from harness import Response, bucket, statuses, tidegate, wait_until
 from harness.egress import GitLabQuota
+from harness.rpc import grpc_client, grpc_upstream
 
 ALICE, BOB = {"authorization": "alice-secret"}, {"authorization": "bob-secret"}
 # Envoy and the stand-in read their clocks at slightly different moments.
@@ -195,6 +197,29 @@ def test_a_gate_stays_closed_for_as_long_as_the_upstream_meant(start_envoy):
         assert (first.status, second.status) == (status, 429 if seconds else 200), headers
         if seconds:
             assert seconds - (second.received_at - first.sent_at) <= second.retry_after <= seconds, headers
+
+
+@pytest.mark.parametrize("when", ["at once", "late"], ids=["trailers-only", "trailers"])
+def test_grpcs_resource_exhausted_closes_the_gate_only_with_a_time(start_envoy, when):
+    # A google.rpc.Status whose one detail is a RetryInfo of 40 seconds.
+    details = b"\x08\x08\x1a\x30\x0a\x28type.googleapis.com/google.rpc.RetryInfo\x12\x04\x0a\x02\x08\x28"
+    cases = [
+        ({}, None),
+        ({"grpc-retry-pushback-ms": "25000"}, 25),
+        ({"grpc-status-details-bin": details}, 40),
+    ]
+    with grpc_upstream() as options:
+        envoy = start_envoy(gate(max_wait="0s"), **options)
+        for token, (trailers, seconds) in enumerate(cases):
+            caller, began = {"authorization": str(token)}, time.monotonic()
+            asked = {"reply-exhausted": when} | {f"reply-trailer-{k}": v for k, v in trailers.items()}
+            with grpc_client(envoy) as say, pytest.raises(grpc.RpcError) as raised:
+                say(b"hello", metadata=[*(caller | asked).items()], timeout=30)
+            assert raised.value.details() == "from the server"
+            after = envoy.request("/", caller)
+            assert after.status == (429 if seconds else 200)
+            if seconds:
+                assert seconds - (time.monotonic() - began) <= after.retry_after <= seconds
 
 
 def test_a_listed_status_closes_the_gate_only_when_the_upstream_sent_it(start_envoy):

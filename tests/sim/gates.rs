@@ -202,3 +202,16 @@ fn a_shadow_gate_only_counts() {
         [1, 1, 2]
     );
 }
+
+#[test]
+fn a_throttle_in_trailers_closes_the_gate_even_after_the_probes_headers_have_passed() {
+    let (mut rig, ids) = closed(&gate(json!({})), 1);
+    rig.run_to(20_000);
+    let (id, mut response) = (probe(&rig, &ids), Response::new(200));
+    response.trailers.add("grpc-status", "8");
+    response.trailers.add("grpc-retry-pushback-ms", "90000");
+    rig.respond(id, &response);
+    assert_eq!(rig.count("limit.a.gate_closed"), 1);
+    rig.trailers(id, &response.attributes);
+    assert_eq!((rig.get("/").retry_after(), rig.count("limit.a.gate_closed")), (Some(90), 2));
+}

@@ -42,14 +42,7 @@ impl Quotas {
                 families.push(family);
             }
         }
-        let lines = fields.headers.iter().filter(|(name, _)| *name == ietf::RATELIMIT.as_bytes());
-        let listed = lines.flat_map(|(_, field)| ietf::read(field)).map(|(remaining, reset)| Quota {
-            remaining: Some(remaining as f64),
-            limit: None,
-            reset: reset.map(|reset| fields.less_age(Span::secs(reset))),
-            kind: Kind::General,
-        });
-        Self(families.iter().map(|family| family.quota(fields)).chain(listed).collect())
+        Self(families.iter().map(|family| family.quota(fields)).chain(listed(fields)).collect())
     }
 
     pub fn any_spent(&self) -> bool {
@@ -104,6 +97,23 @@ impl Quota {
             _ => 1.0,
         }
     }
+}
+
+/// The quotas of the IETF's fields.
+fn listed(fields: &Fields<'_>) -> Vec<Quota> {
+    let lines = |field: &'static str| fields.headers.iter().filter(move |(name, _)| *name == field.as_bytes());
+    let listed = Vec::from_iter(lines(ietf::RATELIMIT).flat_map(|(_, line)| ietf::read(line)));
+    let sizes = Vec::from_iter(lines(ietf::POLICY).flat_map(|(_, line)| ietf::sizes(line)).take(MAX_QUOTAS));
+    let quota = |it: &ietf::Listed| {
+        let size = sizes.iter().find(|(name, _)| Some(name) == it.name.as_ref()).map(|(_, size)| *size);
+        Quota {
+            remaining: it.remaining.map(|remaining| remaining as f64),
+            limit: it.limit.or(size).map(|limit| limit as f64),
+            reset: it.reset.map(|reset| fields.less_age(Span::secs(reset))),
+            kind: if listed.len() > 1 { Kind::Weighed } else { Kind::General },
+        }
+    };
+    listed.iter().map(quota).collect()
 }
 
 /// Every vendor names the headers of one quota alike, but for one word. This is what stands around that word.

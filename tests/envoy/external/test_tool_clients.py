@@ -73,7 +73,7 @@ def as_json(value, headers=()):
 
 
 def waited(tool):
-    """Whether the last call came a second after the one before it. No client waits after a 200 or a redirect."""
+    """Whether the last call came a second late. No client waits by itself after a 200 or a redirect."""
     return tool.arrivals[-1].at - tool.arrivals[-2].at > 0.98
 
 
@@ -90,7 +90,8 @@ def test_a_redirect_to_a_renamed_project_waits_at_the_gate(start_egress, monkeyp
     envoy.tools[GITHUB].handler = envoy.tools[GITLAB].handler = renamed
     assert Github(base_url=f"http://{GITHUB}", auth=Auth.Token("token")).get_repo("o/old").id == 7
     assert gitlab.Gitlab(f"http://{GITLAB}", private_token="token").projects.get("o/old").id == 7
-    assert waited(envoy.tools[GITHUB]) and waited(envoy.tools[GITLAB])
+    assert waited(envoy.tools[GITHUB])
+    assert waited(envoy.tools[GITLAB])
     assert envoy.tools[GITHUB].arrivals[-1].headers["authorization"] == "token token"
 
 

@@ -14,15 +14,25 @@ GRPC_ROUTE = {"match": {"prefix": "/", "grpc": {}}, "route": {"cluster": "grpc"}
 def grpc_upstream():
     """Serves test.Echo/Say, and yields the options that make `start_envoy` send gRPC calls to it.
 
-    A call's `reply-cost` metadata comes back as the trailer `x-cost`.
+    A call's `reply-cost` metadata comes back as the trailer `x-cost`. With `reply-exhausted` it ends in
+    RESOURCE_EXHAUSTED, with `reply-trailer-NAME` as trailers, and after a message if that is `late`.
     """
 
     def say(message, context):
-        if cost := dict(context.invocation_metadata()).get("reply-cost"):
+        asked = dict(context.invocation_metadata())
+        if cost := asked.get("reply-cost"):
             context.set_trailing_metadata([("x-cost", cost)])
-        return message
+        if when := asked.get("reply-exhausted"):
+            if when == "late":
+                yield message
+            prefix = "reply-trailer-"
+            context.set_trailing_metadata(
+                [(k.removeprefix(prefix), v) for k, v in asked.items() if prefix in k]
+            )
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "from the server")
+        yield message
 
-    methods = {"Say": grpc.unary_unary_rpc_method_handler(say)}
+    methods = {"Say": grpc.unary_stream_rpc_method_handler(say)}
     server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("test.Echo", methods)])
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()

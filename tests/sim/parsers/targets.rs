@@ -91,7 +91,7 @@ fn play(proxy: &mut Proxy, text: &[u8]) {
     let id = proxy.send(0, &Request { headers, attributes, has_body: true });
     proxy.advance(Span::millis(300));
     let (headers, attributes) = fields(&mut lines);
-    proxy.respond(id, &Response { headers, attributes });
+    proxy.respond(id, &Response { trailers: headers.clone(), headers, attributes });
     let exchange = proxy.end(id).unwrap();
     let Some(reply) = &exchange.reply else { return };
     assert!(exchange.stage == Stage::Replied && exchange.sent.is_none());
