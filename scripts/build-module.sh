@@ -2,7 +2,7 @@
 # Builds the wasm module. Usage: build-module.sh OUT [FEATURES]
 #
 # The SDK exports every callback, and Envoy makes each one that is exported, including one for
-# every chunk of every body. So the crate is built as a static library, and linked here with only
+# every chunk of every response. So the crate is built as a static library, and linked here with only
 # the callbacks that src/filter uses.
 set -euo pipefail
 
@@ -11,9 +11,9 @@ features=filter${2:+,$2}
 root=$(cd "$(dirname "$0")/.." && pwd)
 target=wasm32-unknown-unknown
 exports=(
-  _initialize proxy_abi_version_0_2_1 proxy_on_configure proxy_on_tick proxy_on_http_call_response
+  _initialize proxy_abi_version_0_2_1 proxy_on_configure proxy_on_tick quick_on_http_call_response
   quick_on_memory_allocate quick_on_context_create quick_on_delete
-  quick_on_request_headers quick_on_response_headers quick_on_response_trailers
+  quick_on_request_headers quick_on_request_body quick_on_request_trailers quick_on_response_headers quick_on_response_trailers
 )
 
 cargo rustc --manifest-path "$root/Cargo.toml" --target-dir "${CARGO_TARGET_DIR:-$root/target}" --locked \

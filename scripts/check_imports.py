@@ -18,6 +18,7 @@ LAYERS = [
     "limit",
     "store",
     "fleet",
+    "events",
     "limiter",
     "room",
     "engine",

@@ -28,6 +28,8 @@ pub mod store;
 
 pub mod fleet;
 
+pub mod events;
+
 pub mod limiter;
 
 pub mod room;

@@ -11,6 +11,7 @@ pub trait Attributes {
 pub enum Attribute<'a> {
     SourceAddress,
     RouteName,
+    ClusterName,
     PeerUri,
     PeerDns,
     PeerSubject,
@@ -29,6 +30,7 @@ impl<'a> Attribute<'a> {
         match self {
             Self::SourceAddress => &["source", "address"],
             Self::RouteName => &["xds", "route_name"],
+            Self::ClusterName => &["xds", "cluster_name"],
             Self::PeerUri => &["connection", "uri_san_peer_certificate"],
             Self::PeerDns => &["connection", "dns_san_peer_certificate"],
             Self::PeerSubject => &["connection", "subject_peer_certificate"],

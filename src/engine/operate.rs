@@ -3,7 +3,7 @@
 use super::state::Engine;
 use crate::classify::Claim;
 use crate::limit::Phase;
-use crate::limiter::{Action, Charge};
+use crate::limiter::{Action, Charge, Turn};
 use crate::units::{Fingerprint, Now, Span, Time};
 
 impl Engine {
@@ -27,6 +27,12 @@ impl Engine {
     pub fn queue(&self, limit: usize, key: Fingerprint, now: Time) -> Option<(Phase, Time, u64)> {
         let (phase, reset) = self.limits.get(limit)?.limiter.condition(key, now)?;
         Some((phase, reset, self.room.waiting_in(self.line(&Claim::of_key(limit, key)), now)))
+    }
+
+    /// The time of the reset, while the key is shut out by an enforced limit.
+    pub fn closed_until(&self, claim: &Claim, now: Time) -> Option<Time> {
+        let entry = self.limits.get(claim.limit).filter(|entry| entry.turn != Turn::Shadow)?;
+        entry.limiter.condition(claim.key, now).map(|(_, reset)| reset).filter(|reset| *reset > now)
     }
 
     /// The requests that wait in the whole proxy, and their bytes.

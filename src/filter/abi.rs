@@ -16,6 +16,7 @@ const MISSING: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub enum Map {
     Request = 0,
+    RequestTrailers = 1,
     Response = 2,
     ResponseTrailers = 3,
     CallReply = 6,
@@ -23,6 +24,7 @@ pub enum Map {
 
 #[derive(Clone, Copy)]
 pub enum Buffer {
+    RequestBody = 0,
     CallBody = 4,
     Configuration = 7,
 }
@@ -128,6 +130,14 @@ pub fn environment() -> Vec<u8> {
     let (mut pointers, mut buffer) = (vec![null_mut(); count], vec![0; size]);
     unsafe { environ_get(pointers.as_mut_ptr(), buffer.as_mut_ptr()) };
     buffer
+}
+
+/// Starts a call, and gives its token. `headers` and `trailers` are encoded pairs.
+pub fn call(cluster: &str, headers: &[u8], body: &[u8], trailers: &[u8], milliseconds: u32) -> Option<u32> {
+    let mut token = 0;
+    let [(a, b), (c, d), (e, f), (g, h)] =
+        [cluster.as_bytes(), headers, body, trailers].map(|it| (it.as_ptr(), it.len()));
+    (unsafe { proxy_http_call(a, b, c, d, e, f, g, h, milliseconds, &raw mut token) } == OK).then_some(token)
 }
 
 pub fn select(context: u32) -> bool {

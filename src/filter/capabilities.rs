@@ -49,7 +49,7 @@ pub fn denied(policy: Option<&Policy>) -> Option<&'static str> {
         // No worker has set the timer yet.
         policy.is_some() => proxy_set_tick_period_milliseconds(0),
         needs(|it| it.filter_state != FilterState::None) => proxy_set_property(NOWHERE, 1, NOWHERE, 1),
-        needs(|it| it.status.is_some()) => proxy_get_metric(NONE, wide),
+        needs(|it| it.status.is_some() || it.limits.iter().any(|limit| limit.defer.is_some())) => proxy_get_metric(NONE, wide),
         waits => proxy_set_effective_context(NONE),
         waits => proxy_continue_stream(NONE),
         calls => proxy_http_call(NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, 0, id),

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::abi::{self, Map};
 use super::{attributes, imports, pairs};
@@ -88,15 +87,8 @@ impl Runtime for Envoy {
     }
 
     fn call(&self, call: Call<'_>) -> Option<u32> {
-        let headers = vec![
-            (":method", "POST"),
-            (":path", call.path),
-            (":authority", "tidegate"),
-            ("content-type", call.content_type),
-        ];
-        // Through the SDK, which routes the reply to the context that is handling this event.
-        let timeout = Duration::from_micros(call.timeout.0);
-        proxy_wasm::hostcalls::dispatch_http_call(call.cluster, headers, Some(call.body), Vec::new(), timeout).ok()
+        let milliseconds = u32::try_from(call.timeout.0 / Span::MILLISECOND.0).unwrap_or(u32::MAX);
+        abi::call(call.cluster, &pairs::encode(call.headers), call.body, &pairs::encode(call.trailers), milliseconds)
     }
 
     /// A failed selection leaves another stream in effect, which must not be touched.

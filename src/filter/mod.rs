@@ -21,7 +21,7 @@ use std::rc::Rc;
 use proxy_wasm::traits::{Context, RootContext};
 use proxy_wasm::types::LogLevel;
 
-use self::abi::{Buffer, Map};
+use self::abi::Buffer;
 use self::host::Envoy;
 use self::streams::Handle;
 use crate::policy::{FieldPath, Policy, PolicyError};
@@ -77,14 +77,7 @@ impl RootContext for Root {
     }
 }
 
-impl Context for Root {
-    fn on_http_call_response(&mut self, token: u32, headers: usize, body_size: usize, _: usize) {
-        let status =
-            (headers > 0).then(|| String::from_utf8(abi::header(Map::CallReply, ":status")?).ok()?.parse().ok());
-        let body = if body_size > 0 { abi::buffer(Buffer::CallBody, body_size) } else { Vec::new() };
-        self.worker.as_ref().and_then(|it| it.with(|worker| worker.on_call_reply(token, status.flatten(), &body)));
-    }
-}
+impl Context for Root {}
 
 impl Drop for Root {
     fn drop(&mut self) {

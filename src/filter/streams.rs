@@ -1,4 +1,4 @@
-//! The callbacks that every request makes.
+//! The callbacks that requests and calls make.
 //!
 //! The SDK serves the roots, but its dispatcher would be a fifth of a request's time in the module. It has taken
 //! the ABI's names, so these are `quick_on_…` until `scripts/build-module.sh` renames them to `proxy_on_…`.
@@ -6,13 +6,19 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::abi::{self, Map};
+use super::abi::{self, Buffer, Map};
 use super::host::{Current, Envoy};
 use super::{allocator, pairs};
-use crate::worker::{ById, Flow, Worker};
+use crate::worker::{BodyFlow, ById, Flow, Worker};
 
 const CONTINUE: u32 = 0;
-const PAUSE: u32 = 1;
+/// For headers, this lets the body come if the filter has `allow_on_headers_stop_iteration`.
+const STOP: u32 = 1;
+/// For headers: stops all that follows them too, whatever that setting.
+const STOP_ALL: u32 = 4;
+/// For a chunk: Envoy keeps it, and stops reading rather than answer 413 when it has kept too much.
+const HOLD: u32 = 2;
+const DROP: u32 = 3;
 
 unsafe extern "C" {
     // The SDK's.
@@ -78,13 +84,52 @@ extern "C" fn quick_on_request_headers(id: u32, _: usize, end_of_stream: u32) ->
         with_worker(id, |worker| worker.on_request(&Current(id), headers, end_of_stream == 0))
     });
     allocator::release(raw);
-    if flow == Some(Flow::Stop) { PAUSE } else { CONTINUE }
+    code(flow)
+}
+
+#[inline(always)]
+fn code(flow: Option<Flow>) -> u32 {
+    match flow {
+        None | Some(Flow::Continue) => CONTINUE,
+        Some(Flow::Collect) => STOP,
+        Some(Flow::Stop) => STOP_ALL,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn quick_on_request_body(id: u32, size: usize, end_of_stream: u32) -> u32 {
+    let read = || abi::buffer(Buffer::RequestBody, size);
+    match with_worker(id, |worker| worker.on_body(&Current(id), end_of_stream != 0, &read)) {
+        None | Some(BodyFlow::Continue) => CONTINUE,
+        Some(BodyFlow::Hold) => HOLD,
+        Some(BodyFlow::Drop) => DROP,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn quick_on_request_trailers(id: u32, _: usize) -> u32 {
+    let raw = abi::headers(Map::RequestTrailers);
+    let trailers = pairs::decode(&raw).unwrap_or_default();
+    match with_worker(id, |worker| worker.on_request_trailers(&Current(id), &trailers)) {
+        None | Some(BodyFlow::Continue) => CONTINUE,
+        Some(_) => STOP,
+    }
+}
+
+/// A call that failed has no headers.
+#[unsafe(no_mangle)]
+extern "C" fn quick_on_http_call_response(root: u32, token: u32, headers: usize, body_size: usize, _: usize) {
+    let routes = ROUTES.0.try_borrow().ok();
+    let worker = routes.and_then(|routes| routes.roots.iter().find(|(own, _)| *own == root).map(|it| it.1.clone()));
+    let raw = if headers > 0 { abi::headers(Map::CallReply) } else { Vec::new() };
+    let body = || if body_size > 0 { abi::buffer(Buffer::CallBody, body_size) } else { Vec::new() };
+    worker
+        .and_then(|it| it.with(|worker| worker.on_call_reply(token, &pairs::decode(&raw).unwrap_or_default(), &body)));
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_response_headers(id: u32, _: usize, _: u32) -> u32 {
-    with_worker(id, |worker| worker.on_response(&Current(id)));
-    CONTINUE
+    code(with_worker(id, |worker| worker.on_response(&Current(id))))
 }
 
 #[unsafe(no_mangle)]

@@ -6,6 +6,8 @@ use crate::classify::one_line;
 use crate::store::Reader;
 use crate::units::{Fingerprint, Time};
 
+pub const MALFORMED: &str = "the script's reply is malformed";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub now: Time,
@@ -44,29 +46,9 @@ impl Row {
 }
 
 impl Answer {
-    /// Reads the end of a call that had `operations`. An error says what an operator should look at.
+    /// Reads the end of a call that had `operations`.
     pub fn read(status: Option<u16>, body: &[u8], operations: usize) -> Result<Self, String> {
-        if status != Some(200) {
-            return Err(match status {
-                Some(504) => "Redis did not answer within `timeout`",
-                _ => "Redis cannot be reached through `cluster`",
-            }
-            .into());
-        }
-        let mut error = None;
-        for reply in resp::replies(body) {
-            match reply {
-                Reply::Bulk(rows) => {
-                    return Self::decode(rows, operations).ok_or_else(|| "the script's reply is malformed".into());
-                }
-                Reply::Error(text) => error = error.or(Some(text)),
-                Reply::Status(_) => {}
-            }
-        }
-        Err(error.map_or_else(
-            || "Redis's reply was cut off, or `cluster` is not Redis over plain TCP or TLS".into(),
-            explain,
-        ))
+        Self::decode(script_reply(status, body)?, operations).ok_or_else(|| MALFORMED.into())
     }
 
     fn decode(rows: &[u8], operations: usize) -> Option<Self> {
@@ -86,6 +68,27 @@ impl Answer {
             changes,
         })
     }
+}
+
+/// What a script returned. An error says what an operator should look at.
+pub fn script_reply(status: Option<u16>, body: &[u8]) -> Result<&[u8], String> {
+    if status != Some(200) {
+        return Err(match status {
+            Some(504) => "Redis did not answer within `timeout`",
+            _ => "Redis cannot be reached through `cluster`",
+        }
+        .into());
+    }
+    let mut error = None;
+    for reply in resp::replies(body) {
+        match reply {
+            Reply::Bulk(rows) => return Ok(rows),
+            Reply::Error(text) => error = error.or(Some(text)),
+            Reply::Status(_) => {}
+        }
+    }
+    Err(error
+        .map_or_else(|| "Redis's reply was cut off, or `cluster` is not Redis over plain TCP or TLS".into(), explain))
 }
 
 fn explain(error: &[u8]) -> String {

@@ -37,7 +37,12 @@ fn doubles(numbers: &[i64]) -> Vec<u8> {
     numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()).collect()
 }
 
-/// The bytes of a whole call. It ends in `QUIT`, since Envoy reads the reply until Redis hangs up.
+/// The name of one of a namespace's keys. The `1` is the version of every value's format.
+pub fn key(namespace: &str, name: &str) -> String {
+    ["tidegate:1:", namespace, ":", name].concat()
+}
+
+/// The call for a batch of operations.
 pub fn command(
     script: &str,
     namespace: &str,
@@ -45,23 +50,27 @@ pub fn command(
     operations: &[Operation],
     poll: Option<Cursors>,
 ) -> Vec<u8> {
-    let mut out = Vec::with_capacity(script.len() + 256 + 192 * operations.len());
+    let mut keys = Vec::from(["sequence", "usage-feed", "gate-feed"].map(|name| key(namespace, name)));
+    let mut arguments = vec![poll.map(|cursors| doubles(&cursors.map(u64::cast_signed))).unwrap_or_default()];
+    for operation in operations {
+        keys.push(key(namespace, &format!("{:016x}{:016x}", operation.table, operation.key.0)));
+        arguments.push(doubles(&operation.numbers));
+    }
+    eval(script, login, &keys, &Vec::from_iter(arguments.iter().map(Vec::as_slice)))
+}
+
+/// The bytes of a whole call. It ends in `QUIT`, since Envoy reads the reply until Redis hangs up.
+pub fn eval(script: &str, login: &Login, keys: &[String], arguments: &[&[u8]]) -> Vec<u8> {
+    let mut count = itoa::Buffer::new();
+    let mut parts = Vec::from(["EVAL", script, count.format(keys.len() as u64)].map(str::as_bytes));
+    parts.extend(keys.iter().map(String::as_bytes).chain(arguments.iter().copied()));
+    let mut out = Vec::with_capacity(parts.iter().map(|part| part.len() + 16).sum::<usize>() + 256);
     match (&login.username, &login.password) {
         (Some(username), Some(password)) => resp::command(&mut out, &[b"AUTH", username.as_bytes(), password]),
         (None, Some(password)) => resp::command(&mut out, &[b"AUTH", password]),
         (_, None) => {}
     }
-    let keys = 3 + operations.len();
-    resp::begin(&mut out, 3 + keys + 1 + operations.len());
-    for text in ["EVAL", script, itoa::Buffer::new().format(keys as u64)] {
-        resp::argument(&mut out, text.as_bytes());
-    }
-    // The `1` is the version of every value's format.
-    let mut key = |name: &str| resp::argument(&mut out, ["tidegate:1:", namespace, ":", name].concat().as_bytes());
-    ["sequence", "usage-feed", "gate-feed"].into_iter().for_each(&mut key);
-    operations.iter().for_each(|it| key(&format!("{:016x}{:016x}", it.table, it.key.0)));
-    resp::argument(&mut out, &poll.map(|cursors| doubles(&cursors.map(u64::cast_signed))).unwrap_or_default());
-    operations.iter().for_each(|it| resp::argument(&mut out, &doubles(&it.numbers)));
+    resp::command(&mut out, &parts);
     resp::command(&mut out, &[b"QUIT"]);
     out
 }

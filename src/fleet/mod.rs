@@ -9,7 +9,7 @@ pub mod resp;
 #[cfg(test)]
 mod tests;
 
-pub use answer::{Answer, Change, Row};
-pub use batch::{Cursors, Login, Operation, SCRIPT, command};
+pub use answer::{Answer, Change, MALFORMED, Row, script_reply};
+pub use batch::{Cursors, Login, Operation, SCRIPT, command, eval, key};
 pub use client::{BATCH, Client, Job, Report};
 pub use link::{Health, Link};

@@ -78,6 +78,8 @@ pub struct Charge {
     pub stake: Stake,
     /// Whether `on_failure` decides it, for want of the fleet's store.
     pub fell_back: bool,
+    /// Whether the request can be stored, and so need not queue.
+    pub can_keep: bool,
     pub(super) receipt: Receipt,
 }
 
@@ -102,6 +104,7 @@ impl Charge {
             retry_at: None,
             stake: Stake::None,
             fell_back: false,
+            can_keep: false,
             receipt: Receipt::default(),
         }
     }

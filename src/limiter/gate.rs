@@ -38,6 +38,9 @@ impl Limiter for Gates {
     }
 
     fn pass(&mut self, charge: &mut Charge, queue: &Queue<'_>, context: &mut Context) -> Passage {
+        if charge.can_keep {
+            return Passage::Pass;
+        }
         let (upstream, now) = (self.numbers.of(&charge.claim), context.now.steady);
         let (mut step, mut reset) = (Step::Pass, Time::ZERO);
         let settled = self.change(charge.claim.key, now, &mut |gate| {
@@ -80,7 +83,7 @@ impl Limiter for Gates {
     fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
         let (reset, now) = (self.table.get(charge.claim.key).reset, context.now.steady);
         if reset > now {
-            let waits = reset - now <= self.numbers.of(&charge.claim).max_wait;
+            let waits = charge.can_keep || reset - now <= self.numbers.of(&charge.claim).max_wait;
             charge.outcome = charge.outcome.max(if waits { Outcome::Delayed } else { Outcome::Refused });
             charge.retry_at = Some(reset);
         }

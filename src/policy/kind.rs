@@ -181,6 +181,22 @@ impl Pressure {
     }
 }
 
+impl Default for Upstream {
+    fn default() -> Self {
+        Self {
+            default_reset: Span::secs(15 * 60),
+            max_reset: Span::DAY,
+            max_wait: Span::secs(30),
+            probe_timeout: Span::secs(10),
+            release_gap: Span::millis(20),
+            release_time: Span::secs(20),
+            statuses: Vec::new(),
+            budgets: None,
+            except_budgets: None,
+        }
+    }
+}
+
 impl Upstream {
     pub(super) fn check(
         own: &spec::Upstream,
@@ -193,15 +209,16 @@ impl Upstream {
             let value = value.map_or(default, |value| value.0);
             at.require(field, value >= Span::MILLISECOND, "must be at least 1ms").map(|()| value)
         };
+        let usual = Self::default();
         let rate = own.release_rate.or(base.release_rate).or(Some(Number(Amount::whole(50))));
         let rate = positive(at, "release_rate", rate)?;
         let time_for = |requests: u64| Span(mul_div(Amount::whole(requests).0, Span::SECOND.0, rate.0));
         let inherited = if let Some(Kind::Upstream(base)) = overridden { Some(base) } else { None };
         Ok(Self {
-            default_reset: span("default_reset", own.default_reset.or(base.default_reset), Span::secs(15 * 60))?,
-            max_reset: span("max_reset", own.max_reset.or(base.max_reset), Span::DAY)?,
-            max_wait: wait(at, "max_wait", own.max_wait.or(base.max_wait), Span::secs(30))?,
-            probe_timeout: span("probe_timeout", own.probe_timeout.or(base.probe_timeout), Span::secs(10))?,
+            default_reset: span("default_reset", own.default_reset.or(base.default_reset), usual.default_reset)?,
+            max_reset: span("max_reset", own.max_reset.or(base.max_reset), usual.max_reset)?,
+            max_wait: wait(at, "max_wait", own.max_wait.or(base.max_wait), usual.max_wait)?,
+            probe_timeout: span("probe_timeout", own.probe_timeout.or(base.probe_timeout), usual.probe_timeout)?,
             release_gap: time_for(1),
             release_time: time_for(per_key).min(Span::DAY),
             statuses: match (&own.statuses, overridden) {

@@ -1,5 +1,6 @@
 //! A checked limit: its key, its cost and its overrides.
 
+use super::defer::Defer;
 use super::error::{Checked, FieldPath};
 use super::kind::{self, Bucket, Kind, Upstream, Usage};
 use super::matching::{self, Alternative};
@@ -25,6 +26,7 @@ pub struct Limit {
     pub max_keys: u64,
     pub show_key: bool,
     pub cost: Cost,
+    pub defer: Option<Defer>,
     pub kind: Kind,
     pub overrides: Vec<Override>,
     /// A slot does not say which override wrote it, so it is freed only by these numbers.
@@ -155,12 +157,14 @@ impl Limit {
             "needs the policy's `fleet`, and a limit other than `concurrency`",
         )?;
         let overrides = check_overrides(spec, &kind, &at, policy)?;
+        let fleet = can_share && spec.scope != Some(Scope::Local);
         Ok(Self {
             name: name.to_owned(),
             label: label.to_owned(),
             key: parts.iter().enumerate().map(part).collect::<Checked<_>>()?,
             shadow: spec.mode.map_or(policy.shadow, |mode| mode == Mode::Shadow),
-            fleet: can_share && spec.scope != Some(Scope::Local),
+            fleet,
+            defer: Defer::check(spec, &at, fleet)?,
             headers: spec.headers.unwrap_or(true),
             on_missing_key: spec.on_missing_key.unwrap_or(OnMissingKey::Shared),
             fold_case: spec.fold_case.unwrap_or(false),

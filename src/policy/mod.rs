@@ -1,6 +1,7 @@
 //! The policy format, checked once into typed values. Nothing later needs to doubt a `Policy`.
 
 mod decode;
+mod defer;
 mod error;
 mod kind;
 mod limit;
@@ -15,12 +16,14 @@ pub mod spec;
 pub(crate) mod tests;
 mod traits;
 
+pub use defer::Defer;
 use error::Checked;
 pub use error::{FieldPath, PolicyError, Step};
 pub use kind::{Bucket, Kind, Pace, Pressure, Upstream, Usage};
 pub use limit::{Cost, Limit, Override};
 pub use matching::{Alternative, Condition};
-use name::{NAME_RULE, is_name};
+use name::NAME_RULE;
+pub use name::is_name;
 pub use path::{NormalPath, Place, Segment, Template, lower_case};
 pub use rule::{Response, Rule};
 pub use services::{Alerts, Fleet, Status};

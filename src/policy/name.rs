@@ -3,6 +3,6 @@
 pub(super) const NAME_RULE: &str = "a name is 1 to 64 letters, digits, - and _";
 
 /// Names become parts of stat names, which are split at dots.
-pub(super) fn is_name(text: &str) -> bool {
+pub fn is_name(text: &str) -> bool {
     (1..=64).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '_'))
 }

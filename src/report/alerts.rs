@@ -24,6 +24,7 @@ pub(super) enum Cause {
     Blocked,
     /// With the reset time.
     GateClosed(Time),
+    EventFailed,
 }
 
 impl Cause {
@@ -32,6 +33,7 @@ impl Cause {
             Self::Delayed => "TidegateDelayed",
             Self::Blocked => "TidegateBlocked",
             Self::GateClosed(_) => "TidegateGateClosed",
+            Self::EventFailed => "TidegateEventFailed",
         }
     }
 }
@@ -68,8 +70,8 @@ impl Alerter {
 
     pub fn raise(&mut self, claim: &Claim, cause: Cause, contact: Option<&str>) {
         let same = |alert: &Alert| (alert.claim.key, alert.claim.limit, alert.cause) == (claim.key, claim.limit, cause);
-        // Keys that are over their limits must not crowd out a gate, which is raised only once.
-        let room = if matches!(cause, Cause::GateClosed(_)) { 2 * BATCH } else { BATCH };
+        // Keys that are over their limits must not crowd out what is raised only once.
+        let room = if matches!(cause, Cause::GateClosed(_) | Cause::EventFailed) { 2 * BATCH } else { BATCH };
         if self.collected.len() < room && !self.collected.iter().any(same) {
             self.collected.push(Alert { claim: claim.clone(), cause, contact: contact.map(Box::from) });
         }
@@ -120,6 +122,9 @@ impl Alert {
         let (summary, description) = match self.cause {
             Cause::Delayed => ("Requests are being delayed", wire::message(label, Outcome::Delayed)),
             Cause::Blocked => ("Requests are being blocked", wire::message(label, Outcome::Refused)),
+            Cause::EventFailed => {
+                ("An event could not be delivered", format!("Retry or drop it on the status page, under '{label}'."))
+            }
             Cause::GateClosed(reset) => {
                 let reset = wire::timestamp(now.to_wall(reset));
                 ("An upstream is throttling us", format!("Calls under '{label}' are held back until {reset}."))

@@ -2,6 +2,7 @@
 
 mod access;
 mod alerts;
+mod events;
 mod recent;
 mod reporter;
 mod stats;
@@ -9,5 +10,7 @@ mod status;
 mod tally;
 
 pub use alerts::mail_address;
+pub use events::{Failure, Inquiry};
 pub use reporter::{Reporter, outcome_stat};
-pub use stats::{LimitStat, Meter, PolicyStat, Stats};
+pub use stats::{EventStat, LimitStat, Meter, PolicyStat, Stats};
+pub use status::Served;

@@ -172,7 +172,7 @@ impl Reporter {
         });
     }
 
-    fn alert(&mut self, claim: &Claim, cause: Cause, contact: Option<&str>, now: Time) {
+    pub(super) fn alert(&mut self, claim: &Claim, cause: Cause, contact: Option<&str>, now: Time) {
         if self.policy.alerts.is_some() {
             self.alerter.raise(claim, cause, contact);
             self.wake_soon(now);

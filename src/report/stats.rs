@@ -6,6 +6,7 @@ use crate::policy::Policy;
 
 /// Envoy's stats, which all workers share by name.
 pub trait Meter {
+    /// A name that is defined again gives the same stat.
     fn define(&self, name: &str, gauge: bool) -> u32;
     /// `amount` is never zero.
     fn add(&self, metric: u32, amount: i64);
@@ -67,8 +68,25 @@ stats! {
     }
 }
 
+stats! {
+    /// `tidegate.NAMESPACE.limit.LIMIT.NAME`, for a limit with `defer`. From `Backlog` on they are gauges, of the whole fleet.
+    EventStat {
+        Stored = "events_stored",
+        Refused = "events_refused",
+        Delivered = "events_delivered",
+        Retried = "events_retried",
+        Failed = "events_failed",
+        Expired = "events_expired",
+        Backlog = "events_backlog",
+        FailedKept = "events_failed_kept",
+        Bytes = "events_bytes",
+        OldestSeconds = "events_oldest_seconds",
+    }
+}
+
 pub struct Stats {
     meter: Rc<dyn Meter>,
+    namespace: String,
     of_policy: Vec<u32>,
     /// `LimitStat::ALL` for the first limit, then for the second, and so on.
     of_limits: Vec<u32>,
@@ -85,7 +103,28 @@ impl Stats {
                 LimitStat::ALL.iter().map(|stat| define(&format!("limit.{}.{}", limit.name, stat.name()), false)),
             );
         }
-        Self { meter, of_policy, of_limits }
+        let stats = Self { meter, namespace: policy.namespace.clone(), of_policy, of_limits };
+        for limit in policy.limits.iter().filter(|limit| limit.defer.is_some()) {
+            EventStat::ALL.iter().for_each(|stat| stats.add_event(&limit.name, *stat, 0));
+        }
+        stats
+    }
+
+    /// By the limit's name, since its events may outlast it.
+    fn of_events(&self, limit: &str, stat: EventStat) -> u32 {
+        let name = format!("tidegate.{}.limit.{limit}.{}", self.namespace, stat.name());
+        self.meter.define(&name, stat as u8 >= EventStat::Backlog as u8)
+    }
+
+    pub fn add_event(&self, limit: &str, stat: EventStat, amount: i64) {
+        let metric = self.of_events(limit, stat);
+        if amount != 0 {
+            self.meter.add(metric, amount);
+        }
+    }
+
+    pub fn event_total(&self, limit: &str, stat: EventStat) -> u64 {
+        self.meter.value(self.of_events(limit, stat))
     }
 
     fn of_limit(&self, limit: usize, stat: LimitStat) -> Option<u32> {

@@ -3,20 +3,44 @@
 use serde_json::{Map, Value, json};
 
 use super::access;
+use super::events::{Inquiry, Problem};
 use super::recent::Sighting;
 use super::reporter::Reporter;
-use super::stats::{LimitStat, PolicyStat};
+use super::stats::{EventStat, LimitStat, PolicyStat};
 use crate::classify::Request;
 use crate::engine::Engine;
+use crate::events::{Answer, Order, Queue, Seal};
 use crate::limit::Phase;
 use crate::policy::{Limit, Status};
-use crate::units::{Fingerprint, Now};
+use crate::units::{Fingerprint, Now, Span, StreamId};
 use crate::wire::{Reply, timestamp};
 
 const DETAILS: &str = "tidegate_status";
 const PAGE: &str = include_str!("status.html");
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+/// What a request for the status page comes to.
+pub enum Served {
+    /// With an order to pass on to the store for events, if there is one.
+    Now(Reply, Option<Order>),
+    /// [`Reporter::answer_inquiry`] makes the reply, when the store has answered.
+    Later(Order, Inquiry),
+}
+
+/// An operator's reset reaches other proxies within this long, and only then may they deliver.
+const RESET_SPREADS: Span = Span::millis(500);
+
+fn page(reply: Reply) -> Reply {
+    reply
+        .with("cache-control", "no-store")
+        .with("x-content-type-options", "nosniff")
+        .with("content-security-policy", CONTENT_POLICY)
+}
+
+fn problem((status, message): Problem) -> Reply {
+    Reply::problem(status, DETAILS, message)
+}
 
 impl Reporter {
     /// Answers a request for `route`, which is what follows the status path.
@@ -26,32 +50,40 @@ impl Reporter {
         &mut self,
         status: &Status,
         route: &[u8],
-        request: &Request<'_>,
+        (stream, request): (StreamId, &Request<'_>),
         engine: &mut Engine,
         now: Now,
-    ) -> Reply {
-        let problem = |status, message| Reply::problem(status, DETAILS, message);
+    ) -> Served {
         let reply = match (route, request.header(":method").unwrap_or_default()) {
             _ if !access::has_token(request, &status.token_sha256) => {
-                problem(401, "A token is required.").with("www-authenticate", "Basic realm=\"status\"")
+                problem((401, "A token is required.")).with("www-authenticate", "Basic realm=\"status\"")
             }
             (b"", b"GET" | b"HEAD") => Reply::new(200, DETAILS, "text/html; charset=utf-8", PAGE.into()),
-            _ if access::is_cross_site(request) => problem(403, "Requests from other sites are not allowed."),
+            _ if access::is_cross_site(request) => problem((403, "Requests from other sites are not allowed.")),
             (b"status.json", b"GET" | b"HEAD") => Reply::json(200, DETAILS, &self.status(engine, now)),
-            (b"reset", b"POST") => {
-                self.reset(request, engine, now).unwrap_or_else(|(status, message)| problem(status, message))
+            (b"reset", b"POST") => match self.reset(request, engine, now) {
+                Ok(wake) => return Served::Now(page(Reply::json(200, DETAILS, &json!({"reset": true}))), wake),
+                Err(cause) => problem(cause),
+            },
+            (b"events", b"GET" | b"HEAD") | (b"events/retry" | b"events/drop", b"POST") => {
+                match self.inquire(stream, route, request) {
+                    Ok((order, inquiry)) => return Served::Later(order, inquiry),
+                    Err(cause) => problem(cause),
+                }
             }
-            (b"reset", _) => problem(405, "Use POST.").with("allow", "POST"),
-            (b"" | b"status.json", _) => problem(405, "Use GET.").with("allow", "GET, HEAD"),
-            _ => problem(404, "There is no such page."),
+            (b"reset" | b"events/retry" | b"events/drop", _) => problem((405, "Use POST.")).with("allow", "POST"),
+            (b"" | b"status.json" | b"events", _) => problem((405, "Use GET.")).with("allow", "GET, HEAD"),
+            _ => problem((404, "There is no such page.")),
         };
-        reply
-            .with("cache-control", "no-store")
-            .with("x-content-type-options", "nosniff")
-            .with("content-security-policy", CONTENT_POLICY)
+        Served::Now(page(reply), None)
     }
 
-    fn reset(&self, request: &Request<'_>, engine: &mut Engine, now: Now) -> Result<Reply, (u16, &'static str)> {
+    pub fn answer_inquiry(&self, inquiry: Inquiry, answer: Answer, seal: Option<&Seal>, now: Now) -> Reply {
+        page(self.event_list(inquiry, answer, seal, now).map_or_else(problem, |body| Reply::json(200, DETAILS, &body)))
+    }
+
+    /// Gives the order that wakes the key's events, if its limit keeps any.
+    fn reset(&self, request: &Request<'_>, engine: &mut Engine, now: Now) -> Result<Option<Order>, Problem> {
         let parameter = |name| String::from_utf8(request.query(name).first()?.to_vec()).ok();
         let (index, limit) = parameter("limit")
             .and_then(|name| self.policy.limit_named(&name))
@@ -70,7 +102,7 @@ impl Reporter {
             limit.name,
             key.short()
         );
-        Ok(Reply::json(200, DETAILS, &json!({"reset": true})))
+        Ok(limit.defer.as_ref().map(|_| Order::wake(&Queue { limit: limit.name.clone(), key }, RESET_SPREADS)))
     }
 
     fn status(&mut self, engine: &mut Engine, now: Now) -> Value {
@@ -111,6 +143,9 @@ impl Reporter {
         }
         for stat in LimitStat::ALL {
             fields.insert(stat.name().into(), self.stats.limit_total(index, *stat).into());
+        }
+        for stat in EventStat::ALL.iter().filter(|_| limit.defer.is_some()) {
+            fields.insert(stat.name().into(), self.stats.event_total(&limit.name, *stat).into());
         }
         fields.into()
     }

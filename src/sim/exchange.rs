@@ -41,6 +41,10 @@ pub struct Exchange {
     pub state: Fields,
     /// The request headers that the filter kept from the upstream.
     pub removed: Vec<String>,
+    /// Whether the filter had Envoy drop some of the body, so that the request must not go upstream.
+    pub lost_body: bool,
+    /// Whether the filter is shown the body while the request waits.
+    pub(super) collects: bool,
     pub(super) attributes: Properties,
     /// The number of the root that handles it.
     pub(super) root: u64,
@@ -84,6 +88,7 @@ impl Exchanges {
         if let Some(it) = self.slots.get_mut(slot) {
             (it.id, it.root, it.stage, it.arrived) = (self.last_id, root, Stage::Waiting, now);
             (it.sent, it.decision, it.reply) = (None, None, None);
+            (it.lost_body, it.collects) = (false, false);
             it.rules.clear();
             it.headers.clear();
             it.state.clear();

@@ -21,7 +21,10 @@ pub struct PendingCall {
     pub cluster: String,
     pub path: String,
     pub content_type: String,
+    /// All of them, the two above included.
+    pub headers: Fields,
     pub body: Vec<u8>,
+    pub trailers: Fields,
     /// When it times out.
     pub deadline: Time,
     pub(super) root: u64,
@@ -144,11 +147,19 @@ impl Runtime for RootHost {
     fn call(&self, call: Call<'_>) -> Option<u32> {
         let token = self.world.last_token.get().wrapping_add(1);
         self.world.last_token.set(token);
+        let fields = |pairs: Headers<'_>| {
+            let mut fields = Fields::default();
+            pairs.iter().for_each(|(name, value)| fields.add(name, value));
+            fields
+        };
+        let headers = fields(call.headers);
         let pending = PendingCall {
             token,
             cluster: call.cluster.into(),
-            path: call.path.into(),
-            content_type: call.content_type.into(),
+            path: headers.text(":path").unwrap_or_default().into(),
+            content_type: headers.text("content-type").unwrap_or_default().into(),
+            headers,
+            trailers: fields(call.trailers),
             body: call.body.into(),
             deadline: self.world.now.get().steady + call.timeout,
             root: self.number,

@@ -42,7 +42,7 @@ use crate::engine::StreamId;
 use crate::policy::{Policy, PolicyError};
 use crate::store::Shared;
 use crate::units::{Now, Span, Time};
-use crate::worker::{Flow, Worker};
+use crate::worker::{BodyFlow, Flow, Worker};
 
 pub struct Options {
     /// Zero counts as one.
@@ -146,13 +146,13 @@ impl Proxy {
         let id = with(&self.world.exchanges, |all| all.open(number, &request.attributes, self.now()));
         if let Some(root) = self.roots.get_mut(&number) {
             root.streams += 1;
-            if root.worker.on_request(
+            match root.worker.on_request(
                 &Current { world: self.world.clone(), id },
                 &request.headers.pairs(),
                 request.has_body,
-            ) == Flow::Continue
-            {
-                self.world.send_upstream();
+            ) {
+                Flow::Continue => self.world.send_upstream(),
+                flow => self.world.current(|it| it.collects = flow == Flow::Collect),
             }
         }
         self.deliver_replies();
@@ -170,9 +170,25 @@ impl Proxy {
             it.attributes.update(&response.attributes);
             Some(it.root)
         });
-        if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {
-            root.worker.on_response(&Current { world: self.world.clone(), id });
+        if let Some(root) = root.and_then(|number| self.roots.get_mut(&number))
+            && root.worker.on_response(&Current { world: self.world.clone(), id }) != Flow::Continue
+        {
+            self.world.current(|it| it.stage = Stage::Waiting);
         }
+    }
+
+    /// Passes a chunk of a request's body on. As in Envoy, a worker sees it only if it has asked to, or has let the request go.
+    pub fn upload(&mut self, id: StreamId, chunk: &[u8], is_last: bool) {
+        let root = with(&self.world.exchanges, |all| {
+            let it =
+                all.select(id).filter(|it| it.stage == Stage::Sent || (it.stage == Stage::Waiting && it.collects))?;
+            Some(it.root)
+        });
+        if let Some(root) = root.and_then(|number| self.roots.get_mut(&number)) {
+            let flow = root.worker.on_body(&Current { world: self.world.clone(), id }, is_last, &|| chunk.into());
+            self.world.current(|it| it.lost_body |= flow == BodyFlow::Drop);
+        }
+        self.deliver_replies();
     }
 
     /// Passes a response's trailers back, with the attributes that Envoy shows for them.
@@ -218,10 +234,9 @@ impl Proxy {
             let replied =
                 |all: &mut Exchanges| all.select(id).filter(|it| it.stage == Stage::Replied).map(|it| it.root);
             let Some(number) = with(&self.world.exchanges, replied) else { continue };
-            self.roots
-                .get_mut(&number)
-                .into_iter()
-                .for_each(|root| root.worker.on_response(&Current { world: self.world.clone(), id }));
+            if let Some(root) = self.roots.get_mut(&number) {
+                root.worker.on_response(&Current { world: self.world.clone(), id });
+            }
             self.finish(number, id);
         }
         self.woken = woken;
@@ -291,9 +306,14 @@ impl Proxy {
 
     /// Replies to a call, or with no `status` fails it. Gives the streams that stopped waiting.
     pub fn answer_call(&mut self, token: u32, status: Option<u16>, body: &[u8]) -> &[StreamId] {
+        self.answer_call_with(token, &status.map(Response::new).unwrap_or_default(), body)
+    }
+
+    /// The same, with headers. A response that has none fails the call.
+    pub fn answer_call_with(&mut self, token: u32, response: &Response, body: &[u8]) -> &[StreamId] {
         let call = with(&self.world.calls, |calls| calls.extract_if(.., |call| call.token == token).next());
         let Some(call) = call else { return &[] };
-        self.root_event(call.root, |root| root.worker.on_call_reply(token, status, body))
+        self.root_event(call.root, |root| root.worker.on_call_reply(token, &response.headers.pairs(), &|| body.into()))
     }
 
     fn root_event(&mut self, number: u64, event: impl FnMut(&mut Root)) -> &[StreamId] {

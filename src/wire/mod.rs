@@ -1,6 +1,8 @@
 //! What goes over the wire: verdicts as headers and replies, and responses as holds and costs.
 
 mod cost;
+mod event;
+mod fields;
 mod headers;
 mod ietf;
 mod refusal;
@@ -12,9 +14,11 @@ mod standing;
 mod tests;
 
 pub use cost::Measurement;
+pub use event::{ATTEMPT_HEADER, EVENT_HEADER, Unkept, event_reply};
+pub use fields::{content_length, is_grpc, status};
 pub use headers::{counts_from_now, write_headers};
 pub use refusal::{refusal, rejection};
 pub use reply::Reply;
 pub use shown::{HeaderMap, enforced, timestamp};
-pub use signals::hold;
+pub use signals::{hold, turns_away};
 pub use standing::{message, standing_reply};

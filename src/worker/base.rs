@@ -4,14 +4,18 @@ use std::rc::Rc;
 
 use super::by_id::ById;
 use super::identity::{self, Clock};
-use super::life::{Gauged, Life};
+use super::life::{Delivery, Gauged, Life};
 use super::ports::Runtime;
 use crate::classify::{Classified, Classifier};
 use crate::engine::{Engine, Stake};
+use crate::events::{Client, Desk, Seal};
 use crate::policy::{FieldPath, Limit, Policy, PolicyError};
 use crate::report::{PolicyStat, Reporter};
-use crate::store::Store;
+use crate::store::{Deadline, Store, Table};
 use crate::units::{Now, Span, Time, sort};
+
+/// About this many keys are remembered to have stored events.
+const BACKLOGS: u64 = 100_000;
 
 pub struct Worker<R> {
     pub(super) runtime: Rc<R>,
@@ -41,6 +45,19 @@ pub struct Worker<R> {
     timer: Time,
     pub(super) alert_call: Option<u32>,
     pub(super) fleet_call: Option<u32>,
+    pub(super) events: Option<Box<Events>>,
+}
+
+/// What a policy with `defer` adds.
+pub(super) struct Events {
+    pub client: Client,
+    pub desk: Rc<Desk>,
+    pub seal: Seal,
+    /// Until when each key is taken to have stored events, if the store cannot be asked.
+    pub backlogs: Table<Deadline>,
+    pub call: Option<u32>,
+    /// By the token of their call.
+    pub deliveries: Vec<(u32, Delivery)>,
 }
 
 impl<R: Runtime> Worker<R> {
@@ -50,13 +67,15 @@ impl<R: Runtime> Worker<R> {
         let unusable =
             || PolicyError { path: FieldPath::default(), cause: "Envoy's shared data cannot be written".into() };
         let (own_secret, clock) = identity::agree(&*runtime, &store).ok_or_else(unusable)?;
-        let (fleet_secret, login) =
-            policy.fleet.as_ref().map(|fleet| identity::of_fleet(&*runtime, fleet)).transpose()?.unzip();
+        let fleet = policy.fleet.as_ref().map(|fleet| identity::of_fleet(&*runtime, fleet)).transpose()?;
         let cost_headers = policy.limits.iter().filter_map(|limit| limit.cost.header.as_ref());
         let pressure_headers = policy.limits.iter().filter_map(|limit| limit.kind.pressure()?.header.as_ref());
         let reads = |limit: &Limit| limit.cost.is_measured() || limit.kind.upstream().is_some();
         let mut worker = Self {
-            classifier: Rc::new(Classifier::new(policy.clone(), fleet_secret.unwrap_or(own_secret))),
+            classifier: Rc::new(Classifier::new(
+                policy.clone(),
+                fleet.as_ref().map_or(own_secret, |(secret, ..)| *secret),
+            )),
             engine: Engine::new(&policy, &store, runtime.random()),
             reporter: Reporter::new(policy.clone(), &store, runtime.clone()),
             classified: Classified::default(),
@@ -70,13 +89,31 @@ impl<R: Runtime> Worker<R> {
             timer: Time::NEVER,
             alert_call: None,
             fleet_call: None,
+            events: None,
             runtime,
             policy: policy.clone(),
             store,
             clock,
         };
-        if let Some(login) = login {
+        if let Some((_, seal, login)) = fleet {
             let now = worker.now();
+            let largest_body = policy.limits.iter().filter_map(|limit| Some(limit.defer.as_ref()?.max_body)).max();
+            worker.events = largest_body.map(|largest_body| {
+                Box::new(Events {
+                    client: Client::new(
+                        policy.clone(),
+                        &worker.store,
+                        login.clone(),
+                        worker.runtime.random(),
+                        now.steady,
+                    ),
+                    desk: Desk::new(largest_body),
+                    backlogs: Table::named(&worker.store, &["backlogs", &policy.namespace], BACKLOGS),
+                    call: None,
+                    deliveries: Vec::new(),
+                    seal,
+                })
+            });
             worker.engine.join_fleet(&worker.policy, login, now.steady);
             worker.conclude();
         }
@@ -90,7 +127,8 @@ impl<R: Runtime> Worker<R> {
 
     #[inline(always)]
     pub(super) fn next_wake(&self) -> Time {
-        self.engine.next_wake().min(self.reporter.next_wake())
+        let events = self.events.as_ref().map_or(Time::NEVER, |events| events.client.next_wake());
+        self.engine.next_wake().min(self.reporter.next_wake()).min(events)
     }
 
     /// Ends every event. Setting the timer restarts it, so it is only ever brought forward here.

@@ -1,11 +1,17 @@
-//! Ticks, and calls to Alertmanager and Redis. Calls start only from a tick. A stream's end would orphan a
+//! Ticks, and calls to Alertmanager and Redis. These start only from a tick. A stream's end would orphan a
 //! call, and during a reply from Redis, Envoy would give it the connection that Redis has just closed.
 
 use super::base::Worker;
 use super::ports::{Call, Runtime};
+use crate::classify::Headers;
 use crate::engine::News;
+use crate::events::Client;
 use crate::units::{Now, Span};
+use crate::wire;
 
+/// The path and the content type of each kind of call. Redis's cluster sends the body alone, as raw bytes.
+const ALERTS: [&str; 2] = ["/api/v2/alerts", "application/json"];
+const REDIS: [&str; 2] = ["/", "application/octet-stream"];
 const ALERT_TIMEOUT: Span = Span::secs(5);
 /// The engine times a call to Redis out. Envoy only has to close its connection, this much later.
 const REDIS_GRACE: Span = Span::secs(2);
@@ -19,6 +25,8 @@ impl<R: Runtime> Worker<R> {
         self.engine.maintain(now);
         self.send_alerts(now);
         self.call_redis(now);
+        self.start_deliveries(now);
+        self.spread_event_news(now);
         self.release_due(now);
         self.set_timer();
         self.conclude();
@@ -31,43 +39,50 @@ impl<R: Runtime> Worker<R> {
         }
     }
 
-    /// `status` is `None` if the call failed.
-    pub fn on_call_reply(&mut self, token: u32, status: Option<u16>, body: &[u8]) {
-        let now = self.now();
+    /// `headers` are empty if the call failed. `body` gives the body, if it is needed.
+    pub fn on_call_reply(&mut self, token: u32, headers: Headers<'_>, body: &dyn Fn() -> Vec<u8>) {
+        let (now, status) = (self.now(), wire::status(headers));
         if self.alert_call.take_if(|own| *own == token).is_some() {
             self.reporter.alert_call_ended(status.is_some_and(|status| (200..300).contains(&status)), now.steady);
         } else if self.fleet_call.take_if(|own| *own == token).is_some() {
             let mut news = Vec::new();
-            self.engine.fleet_call_ended(status, body, now, &mut news);
+            self.engine.fleet_call_ended(status, &body(), now, &mut news);
             self.spread(news, now);
             self.release_due(now);
+        } else if let Some(events) = self.events.as_mut().filter(|events| events.call == Some(token)) {
+            events.call = None;
+            events.client.call_ended(status, &body(), now.steady);
+            self.start_deliveries(now);
+            self.spread_event_news(now);
+        } else {
+            self.delivery_ended(token, headers, now);
         }
         self.conclude();
     }
 
     fn send_alerts(&mut self, now: Now) {
         let Some((body, alerts)) = self.reporter.flush(now).zip(self.policy.alerts.as_ref()) else { return };
-        let (cluster, path, content_type) = (&alerts.cluster, "/api/v2/alerts", "application/json");
-        self.alert_call = self.runtime.call(Call { cluster, path, content_type, body: &body, timeout: ALERT_TIMEOUT });
+        self.alert_call = post(&*self.runtime, &alerts.cluster, ALERTS, &body, ALERT_TIMEOUT);
         if self.alert_call.is_none() {
             self.reporter.alert_call_ended(false, now.steady);
         }
     }
 
     fn call_redis(&mut self, now: Now) {
+        let Some(fleet) = &self.policy.fleet else { return };
         let mut news = Vec::new();
-        if let Some((body, fleet)) = self.engine.next_fleet_call(now, &mut news).zip(self.policy.fleet.as_ref()) {
-            // The cluster's TCP upstream sends the body alone, as raw bytes.
-            let (cluster, content_type) = (&fleet.cluster, "application/octet-stream");
-            self.fleet_call = self.runtime.call(Call {
-                cluster,
-                path: "/",
-                content_type,
-                body: &body,
-                timeout: fleet.timeout + REDIS_GRACE,
-            });
+        if let Some(body) = self.engine.next_fleet_call(now, &mut news) {
+            self.fleet_call = post(&*self.runtime, &fleet.cluster, REDIS, &body, fleet.timeout + REDIS_GRACE);
             if self.fleet_call.is_none() {
                 self.engine.fleet_call_ended(None, &[], now, &mut news);
+            }
+        }
+        if let Some(events) = &mut self.events
+            && let Some(body) = events.client.next_call(now.steady)
+        {
+            events.call = post(&*self.runtime, &fleet.cluster, REDIS, &body, Client::TIMEOUT);
+            if events.call.is_none() {
+                events.client.call_ended(None, &[], now.steady);
             }
         }
         self.spread(news, now);
@@ -84,4 +99,16 @@ impl<R: Runtime> Worker<R> {
             }
         }
     }
+}
+
+fn post(
+    runtime: &impl Runtime,
+    cluster: &str,
+    [path, content_type]: [&str; 2],
+    body: &[u8],
+    timeout: Span,
+) -> Option<u32> {
+    let headers = [(":method", "POST"), (":path", path), (":authority", "tidegate"), ("content-type", content_type)];
+    let headers = &headers.map(|(name, value)| (name.as_bytes(), value.as_bytes()));
+    runtime.call(Call { cluster, headers, body, trailers: &[], timeout })
 }

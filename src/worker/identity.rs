@@ -3,6 +3,7 @@
 use sha2::{Digest, Sha256};
 
 use super::ports::Runtime;
+use crate::events::Seal;
 use crate::fleet::Login;
 use crate::policy::{FieldPath, Fleet, PolicyError};
 use crate::store::{Reader, Store};
@@ -35,8 +36,8 @@ pub(super) fn agree(runtime: &impl Runtime, store: &Store) -> Option<(Secret, Cl
     Some((secret, Clock { origin, last_wall_reading: Now::at(Time::ZERO) }))
 }
 
-/// The fleet's common hash key and its Redis login, from the VM's environment.
-pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret, Login), PolicyError> {
+/// The fleet's common hash key, its seal for events and its Redis login, from the VM's environment.
+pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret, Seal, Login), PolicyError> {
     let read = |field: &str, name: &str, shortest: usize| {
         // A secret that was saved to a file often ends in a line break.
         let value = runtime.environment(name).map(|value| value.trim_ascii_end().to_vec());
@@ -47,10 +48,11 @@ pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret,
         };
         Err(PolicyError { path: FieldPath::default().field("fleet").field(field), cause })
     };
-    let digest = Sha256::digest(read("secret_env", &fleet.secret_env, 16)?);
+    let secret = read("secret_env", &fleet.secret_env, 16)?;
     let password = fleet.password_env.as_ref().map(|name| read("password_env", name, 1)).transpose()?;
     Ok((
-        Secret(digest.first_chunk().copied().unwrap_or_default()),
+        Secret(Sha256::digest(&secret).first_chunk().copied().unwrap_or_default()),
+        Seal::new(&secret),
         Login { username: fleet.username.clone(), password },
     ))
 }

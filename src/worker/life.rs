@@ -1,8 +1,11 @@
 //! What a worker keeps of a request that has limits, from its headers until it ends or is refused.
 
+use crate::classify::Claim;
 use crate::engine::Ticket;
+use crate::events::{Draft, EventId, Held, Queue};
+use crate::report::Inquiry;
 use crate::units::Span;
-use crate::wire::Measurement;
+use crate::wire::{Measurement, Unkept};
 
 #[derive(Default)]
 pub(super) struct Life {
@@ -14,12 +17,17 @@ pub(super) struct Life {
     /// How long the upstream worked on the legs that Envoy has redirected.
     pub earlier_legs: Span,
     pub gauged: Gauged,
+    pub event: Option<Box<Event>>,
 }
 
 #[derive(Default)]
 pub(super) enum Phase {
     /// Request headers cannot be read later, so this keeps what a refusal needs of them.
     Waiting { grpc: bool },
+    /// Its limits have admitted it, and it is held as an event.
+    Kept,
+    /// It is for the status page, which has had to ask the store.
+    Inquiring(Inquiry),
     #[default]
     Sent,
     /// With the charges, by index, that are settled when the response ends.
@@ -31,4 +39,57 @@ pub(super) enum Phase {
 pub(super) struct Gauged {
     pub waiting: bool,
     pub in_flight: bool,
+}
+
+/// A request that its gate would store.
+pub(super) struct Event {
+    /// Of that gate's charge.
+    pub index: usize,
+    pub copy: Result<(Draft, Held), Unkept>,
+    /// Its declared length, or else the longest that can be stored.
+    pub expected: usize,
+    pub is_whole: bool,
+    /// Whether it can no longer go upstream, because Envoy has not kept its body.
+    pub is_bound: bool,
+    /// Whether the upstream has seen it, and turned it away.
+    pub was_sent: bool,
+    pub step: Step,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    Receiving,
+    /// Whether its key has stored events.
+    Asking,
+    Storing,
+}
+
+impl Life {
+    pub fn event_claim(&self) -> Option<&Claim> {
+        Some(&self.ticket.charges.get(self.event.as_ref()?.index)?.claim)
+    }
+}
+
+impl Event {
+    /// Adds to the copy, or gives it up.
+    pub fn add(&mut self, chunk: &[u8]) {
+        let Ok((draft, held)) = &mut self.copy else { return };
+        if draft.body_length() + chunk.len() > self.expected {
+            self.copy = Err(Unkept::TooLarge);
+        } else if held.grow_to(draft.size_with(chunk.len(), self.expected)) {
+            draft.add(chunk, self.expected);
+        } else {
+            self.copy = Err(Unkept::Busy);
+        }
+    }
+}
+
+/// An event on its way to the upstream.
+pub(super) struct Delivery {
+    pub queue: Queue,
+    pub id: EventId,
+    /// With this one.
+    pub attempts: u64,
+    /// `None` if the policy no longer has its gate. It is delivered all the same, with the default numbers.
+    pub claim: Option<Claim>,
 }

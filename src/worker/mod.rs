@@ -3,7 +3,9 @@
 mod base;
 mod by_id;
 mod calls;
+mod delivery;
 mod identity;
+mod intake;
 mod life;
 mod ports;
 mod request;
@@ -13,5 +15,4 @@ mod state;
 
 pub use base::Worker;
 pub use by_id::ById;
-pub use ports::{Call, Runtime, Stream};
-pub use request::Flow;
+pub use ports::{BodyFlow, Call, Flow, Runtime, Stream};

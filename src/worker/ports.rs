@@ -7,13 +7,33 @@ use crate::store::Shared;
 use crate::units::{Span, StreamId, Time};
 use crate::wire::Reply;
 
-/// A POST to an Envoy cluster.
+/// What Envoy is to do with the headers of a request or a response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    Continue,
+    /// The message is waiting, with all that follows it, or the request has been answered.
+    Stop,
+    /// The request is waiting, and the worker is to be shown its body meanwhile.
+    Collect,
+}
+
+/// What Envoy is to do with a chunk of a request's body, or its trailers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BodyFlow {
+    Continue,
+    /// Keep it until the request is resumed.
+    Hold,
+    /// The request will never be resumed.
+    Drop,
+}
+
+/// A request to an Envoy cluster. Its headers include `:method`, `:path` and `:authority`.
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
     pub cluster: &'a str,
-    pub path: &'a str,
-    pub content_type: &'a str,
+    pub headers: Headers<'a>,
     pub body: &'a [u8],
+    pub trailers: Headers<'a>,
     pub timeout: Span,
 }
 
@@ -30,7 +50,7 @@ pub trait Runtime: Shared + Meter + 'static {
 
     /// Asks for a tick after `delay`, in place of any that was asked for before.
     fn set_timer(&self, delay: Option<Span>);
-    /// Starts a call, from a tick. Its reply will come with the token.
+    /// Starts a call, from a tick or a call's reply. Its reply will come with the token.
     fn call(&self, call: Call<'_>) -> Option<u32>;
 
     /// A waiting stream, from a tick or a call's reply. It serves until the next is asked for.

@@ -2,13 +2,13 @@
 
 use super::base::Worker;
 use super::life::{Life, Phase};
-use super::ports::{Runtime, Stream};
+use super::ports::{Flow, Runtime, Stream};
 use super::state::wants_state;
 use crate::classify::attribute::Attribute;
 use crate::classify::{Attributes, Claim, Classifier, Headers, Rejection, Request};
 use crate::engine::{Charge, Outcome, Ticket, Verdict};
 use crate::policy::{Limit, Policy};
-use crate::report::mail_address;
+use crate::report::{Served, mail_address};
 use crate::room::Visitor;
 use crate::units::{Now, Span, StreamId};
 use crate::wire::{self, Reply};
@@ -16,21 +16,13 @@ use crate::wire::{self, Reply};
 /// What a body of unknown length counts for in the waiting room.
 const UNKNOWN_LENGTH: u64 = 1 << 20;
 
-/// What Envoy is to do with a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    Continue,
-    /// The request is waiting, or has been answered.
-    Stop,
-}
-
 impl<R: Runtime> Worker<R> {
     #[inline(always)]
     pub fn on_request(&mut self, stream: &R::Stream, headers: Headers<'_>, has_body: bool) -> Flow {
         let (policy, classifier) = (self.policy.clone(), self.classifier.clone());
         let request = Request::new(&policy, headers, stream);
         classifier.classify_into(&request, &mut self.classified);
-        let flow = self.handle(stream, &policy, &classifier, &request, has_body);
+        let flow = self.handle(stream, &policy, &classifier, (&request, headers), has_body);
         request.discard();
         flow
     }
@@ -41,7 +33,7 @@ impl<R: Runtime> Worker<R> {
         stream: &R::Stream,
         policy: &'a Policy,
         classifier: &'a Classifier,
-        request: &Request<'a>,
+        (request, headers): (&Request<'a>, Headers<'_>),
         has_body: bool,
     ) -> Flow {
         let is_ordinary = self.classified.rejection.is_none() && policy.status.is_none() && policy.usage_path.is_none();
@@ -70,6 +62,9 @@ impl<R: Runtime> Worker<R> {
         if is_redirected {
             self.inherit(&mut life, now);
         }
+        if self.events.is_some() {
+            life.event = self.begin_event(stream, headers, &mut life.ticket, has_body);
+        }
         let verdict = self.engine.advance(&mut life.ticket, now);
         if policy.alerts.is_some() {
             life.contact = contact(policy, request, &life.ticket, verdict);
@@ -93,19 +88,29 @@ impl<R: Runtime> Worker<R> {
             policy.status.as_ref().and_then(|it| Some((it, it.route(request.path())?)))
         {
             let now = self.now();
-            self.reporter.serve(status, route, request, &mut self.engine, now)
+            let (reply, order) = match self.reporter.serve(status, route, (stream.id(), request), &mut self.engine, now)
+            {
+                Served::Now(reply, order) => (Some(reply), order),
+                Served::Later(order, inquiry) => {
+                    self.lives
+                        .insert(stream.id(), Box::new(Life { phase: Phase::Inquiring(inquiry), ..Life::default() }));
+                    (None, Some(order))
+                }
+            };
+            self.events.as_mut().zip(order).into_iter().for_each(|(events, order)| events.client.push(order, None));
+            reply
         } else if asks_standing && self.classified.rejection != Some(Rejection::Denied) {
-            self.standing(policy, classifier, request)
+            Some(self.standing(policy, classifier, request))
         } else if let Some(rejection) = &self.classified.rejection {
             let rule = self.classified.rules.last().copied();
             stream.matched(&self.classified.rules);
             self.reporter.classified(&self.classified);
             self.record_unjudged(stream, Some(rejection), rule, false);
-            wire::rejection(policy, rejection, rule, is_grpc(request))
+            Some(wire::rejection(policy, rejection, rule, is_grpc(request)))
         } else {
             return false;
         };
-        stream.reply(&reply);
+        reply.iter().for_each(|reply| stream.reply(reply));
         self.conclude();
         true
     }
@@ -148,27 +153,33 @@ impl<R: Runtime> Worker<R> {
     #[inline(always)]
     fn act(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, grpc: bool) -> Flow {
         self.update_gauges(&mut life);
-        if verdict == Verdict::Wait {
-            self.reporter.held(&life.ticket, life.contact.as_deref());
-        } else {
-            stream.decided(&life.ticket, verdict);
-            self.reporter.decided(&life.ticket, verdict, life.contact.as_deref());
-            if self.has_state(&life) {
-                self.record_verdict(stream, &life, verdict);
+        let flow;
+        (life.phase, flow) = match verdict {
+            Verdict::Go if life.event.is_some() => {
+                life.phase = Phase::Kept;
+                let now = life.ticket.decided;
+                self.route_event(stream, life, now);
+                return Flow::Collect;
             }
-        }
-        life.phase = match verdict {
-            Verdict::Go => Phase::Sent,
-            Verdict::Wait => Phase::Waiting { grpc },
-            Verdict::Refuse(_) => return self.refuse(stream, life, grpc),
+            Verdict::Go => {
+                self.report(stream, &life, verdict);
+                (Phase::Sent, Flow::Continue)
+            }
+            Verdict::Wait => {
+                self.reporter.held(&life.ticket, life.contact.as_deref());
+                (Phase::Waiting { grpc }, if life.event.is_some() { Flow::Collect } else { Flow::Stop })
+            }
+            Verdict::Refuse(_) => return self.refuse(stream, life, verdict, grpc),
         };
         self.lives.insert(stream.id(), life);
-        if verdict == Verdict::Go { Flow::Continue } else { Flow::Stop }
+        flow
     }
 
     /// The reply comes back through `on_response`, which will find no life and add nothing.
     #[inline(never)]
-    fn refuse(&mut self, stream: &R::Stream, life: Box<Life>, grpc: bool) -> Flow {
+    fn refuse(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, grpc: bool) -> Flow {
+        life.event = None;
+        self.report(stream, &life, verdict);
         stream.reply(&wire::refusal(&self.policy, &life.ticket, grpc));
         self.retire(life);
         Flow::Stop
@@ -181,12 +192,11 @@ fn fresh() -> Box<Life> {
 }
 
 fn is_grpc(request: &Request<'_>) -> bool {
-    request.header("content-type").is_some_and(|value| value.starts_with(b"application/grpc"))
+    wire::is_grpc(request.header("content-type"))
 }
 
 fn body_bytes(request: &Request<'_>) -> u64 {
-    let length = request.header("content-length").and_then(|text| str::from_utf8(text).ok()?.parse().ok());
-    length.unwrap_or(UNKNOWN_LENGTH)
+    wire::content_length(request.header("content-length")).unwrap_or(UNKNOWN_LENGTH)
 }
 
 /// The user's mail address, if the request may come to raise an alert.

@@ -1,8 +1,8 @@
 //! A stream's way back: measured costs, our headers, and the end.
 
 use super::base::Worker;
-use super::life::{Life, Phase};
-use super::ports::{Runtime, Stream};
+use super::life::{Life, Phase, Step};
+use super::ports::{Flow, Runtime, Stream};
 use super::signals::status;
 use crate::classify::attribute::{self, Attribute};
 use crate::engine::{Charge, Stake};
@@ -34,19 +34,25 @@ impl<S: Stream> HeaderMap for ResponseHeaders<'_, S> {
 
 impl<R: Runtime> Worker<R> {
     #[inline(always)]
-    pub fn on_response(&mut self, stream: &R::Stream) {
+    pub fn on_response(&mut self, stream: &R::Stream) -> Flow {
         match self.lives.remove(stream.id()) {
-            // Envoy has answered a waiter itself, as it does on a timeout. It must not go upstream now.
-            Some(life) if matches!(life.phase, Phase::Waiting { .. }) => self.abandon(life),
-            Some(mut life) => {
+            Some(mut life) if matches!(life.phase, Phase::Sent | Phase::Answered { .. }) => {
                 self.respond(stream, &mut life);
+                if life.event.is_some() {
+                    let now = self.now();
+                    let Some(passed) = self.keep_throttled(stream, life, now) else { return Flow::Stop };
+                    life = passed;
+                }
                 self.lives.insert(stream.id(), life);
             }
+            // Envoy has answered a waiter itself, as it does on a timeout. It must not go upstream now.
+            Some(life) => self.abandon(life),
             None => {}
         }
         for name in &self.cost_headers {
             stream.set_response_header(name, None);
         }
+        Flow::Continue
     }
 
     #[inline(always)]
@@ -117,7 +123,7 @@ impl<R: Runtime> Worker<R> {
         let Some(life) = self.lives.remove(stream.id()) else { return };
         let is_held = |charge: &Charge| matches!(charge.stake, Stake::InFlight | Stake::Probe);
         match &life.phase {
-            Phase::Waiting { .. } => self.abandon(life),
+            Phase::Waiting { .. } | Phase::Kept | Phase::Inquiring(_) => self.abandon(life),
             Phase::Answered { measuring } if measuring.is_empty() && !life.ticket.charges.iter().any(is_held) => {
                 self.retire(life)
             }
@@ -137,7 +143,9 @@ impl<R: Runtime> Worker<R> {
     pub(super) fn abandon(&mut self, mut life: Box<Life>) {
         let now = self.now();
         self.reporter.stats.add(PolicyStat::Abandoned, 1);
-        self.engine.finish(&mut life.ticket, false, now);
+        // An event that is on its way to the store will be delivered, though its sender has left.
+        let is_stored = life.event.as_ref().is_some_and(|event| event.step == Step::Storing);
+        self.engine.finish(&mut life.ticket, is_stored, now);
         self.update_gauges(&mut life);
         if self.next_wake() == Time::NEVER {
             self.set_timer();
@@ -166,6 +174,7 @@ impl<R: Runtime> Worker<R> {
         }
         self.engine.finish(&mut life.ticket, true, now);
         self.update_gauges(&mut life);
+        life.event = None;
         match life.phase {
             Phase::Sent => self.unanswered = Some(life),
             _ => self.retire(life),

@@ -3,7 +3,7 @@
 use super::base::Worker;
 use super::life::Life;
 use super::ports::{Runtime, Stream};
-use crate::classify::Rejection;
+use crate::classify::{Claim, Rejection};
 use crate::engine::{Charge, Outcome, Verdict};
 use crate::policy::{FilterState, Limit, Policy};
 use crate::report::outcome_stat;
@@ -19,6 +19,16 @@ pub(super) fn wants_state(policy: &Policy, plain: bool) -> bool {
 }
 
 impl<R: Runtime> Worker<R> {
+    /// Passes a final verdict on to stats and to the filter state.
+    #[inline(always)]
+    pub(super) fn report(&mut self, stream: &R::Stream, life: &Life, verdict: Verdict) {
+        stream.decided(&life.ticket, verdict);
+        self.reporter.decided(&life.ticket, verdict, life.contact.as_deref());
+        if self.has_state(life) {
+            self.record_verdict(stream, life, verdict);
+        }
+    }
+
     #[inline(always)]
     pub(super) fn has_state(&self, life: &Life) -> bool {
         wants_state(&self.policy, life.shadow_denied.is_none() && life.ticket.is_plain())
@@ -89,6 +99,13 @@ impl<R: Runtime> Worker<R> {
             stream.set_state("delay", held.decimal_seconds().to_string().as_bytes());
         }
         self.record_cost(stream, life);
+    }
+
+    pub(super) fn record_event(&self, stream: &R::Stream, claim: &Claim, id: &str) {
+        if wants_state(&self.policy, false) {
+            self.set_state(stream, "deferred", Some(claim.rule), Some(claim.limit));
+            stream.set_state("event", id.as_bytes());
+        }
     }
 
     #[inline(never)]

@@ -114,6 +114,24 @@ maps! {
         budgets: Option<Vec<Text>>,
         /// The gate closes for just the throttles that `budgets` with this list would leave out.
         except_budgets: Option<Vec<Text>>,
+        /// Store requests while the gate is closed, answer 202, and deliver them after the reset. It needs `fleet`.
+        defer: Option<Defer>,
+    }
+
+    /// Which requests are kept as events, and the bounds on keeping them.
+    Defer {
+        /// Default: [POST].
+        methods: Option<Vec<Text>>,
+        /// The largest body, in bytes. Default: 1048576.
+        max_body: Option<Count>,
+        /// The most events of this limit in the store, failed ones included. Default: 100000.
+        max_events: Option<Count>,
+        /// The most bytes that they take. Default: 268435456.
+        max_bytes: Option<Count>,
+        /// How long an event is kept. Default: 7d.
+        keep: Option<Duration>,
+        /// How often a delivery may fail. Default: 8.
+        max_attempts: Option<Count>,
     }
 
     /// Requests in flight.

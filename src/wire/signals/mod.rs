@@ -16,15 +16,12 @@ pub fn hold(status: u16, headers: Headers<'_>, upstream: &Upstream, wall: Time) 
     let fields = Fields::new(headers, wall);
     let quotas = Quotas::read(&fields);
     let retry_after = fields.retry_after();
-    let is_refusal = status == 429
-        || upstream.statuses.contains(&status)
-        || (status == 403 && (retry_after.is_some() || quotas.any_spent()));
     let asked = |retry_after: Option<Span>| match fields.text("x-ratelimit-used") {
         // GitHub asks for both waits.
         Some(_) => retry_after.max(quotas.spent_reset()),
         None => retry_after.or(quotas.spent_reset()),
     };
-    let wait = if is_refusal {
+    let wait = if is_refusal(status, &fields, &quotas, upstream) {
         let default = fields.less_age(upstream.default_reset);
         asked(retry_after).or_else(|| quotas.likeliest_reset(default)).unwrap_or(default)
     } else if grpc::may_be_throttled(&fields, upstream) {
@@ -36,6 +33,18 @@ pub fn hold(status: u16, headers: Headers<'_>, upstream: &Upstream, wall: Time) 
         asked(retry_after).filter(|_| (slows_down || quotas.spent_reset().is_some()) && !fields.is_cached())?
     };
     (wait > Span::ZERO && is_ours(&fields, &quotas, upstream)).then(|| wait.min(upstream.max_reset))
+}
+
+/// Whether the upstream refused the request itself for a throttle. A response that closes a gate may have served it.
+pub fn turns_away(status: u16, headers: Headers<'_>, upstream: &Upstream) -> bool {
+    let fields = Fields::new(headers, Time::ZERO);
+    !(200..300).contains(&status) && is_refusal(status, &fields, &Quotas::read(&fields), upstream)
+}
+
+fn is_refusal(status: u16, fields: &Fields<'_>, quotas: &Quotas, upstream: &Upstream) -> bool {
+    status == 429
+        || upstream.statuses.contains(&status)
+        || (status == 403 && (fields.retry_after().is_some() || quotas.any_spent()))
 }
 
 /// Whether the throttle comes from a budget that this gate stands for.

@@ -1,0 +1,244 @@
+//! One worker's calls to the script for events. They carry bodies, so they go apart from those for limits.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::courier::{Courier, Fetched};
+use super::desk::Held;
+use super::orders::{Entry, EventId, Order, Row, SCRIPT, Totals, doubles};
+use crate::fleet::{self, Link, Login};
+use crate::policy::Policy;
+use crate::store::{Reader, Store};
+use crate::units::{Span, StreamId, Time};
+
+/// How often one of a proxy's workers looks for queues that are due, and how often a failed link is tried.
+const POLL_GAP: Span = Span::millis(250);
+/// The most queues that one look takes, so that they spread over the fleet.
+const CLAIM: u64 = 64;
+/// The most orders that wait on one worker, and that go in one call.
+const MOST_ORDERS: usize = 4_096;
+const BATCH: usize = 128;
+/// The bytes of events in a call, and in its reply, but for the last event.
+const BATCH_BYTES: u64 = 4 << 20;
+
+/// For a request that gave an order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// The order may have been carried out all the same.
+    Unreachable,
+    HasEvents(bool),
+    /// With how long it will be until its queue is delivered.
+    Stored(EventId, Span),
+    Full(Span),
+    OutOfMemory,
+    /// With the events that were asked for. For an order about one event, `deferred` is 1 if it was found.
+    Found {
+        deferred: u64,
+        failed: u64,
+        entries: Vec<Entry>,
+    },
+}
+
+pub enum News {
+    Answer(StreamId, Answer),
+    Totals(String, Totals),
+    /// It has outlived `keep`, and goes with the next call.
+    Expired(Entry),
+}
+
+struct Flight {
+    streams: Vec<StreamId>,
+    reports: usize,
+    /// The number of queues that it asked for.
+    claim: u64,
+}
+
+pub struct Client {
+    pub courier: Courier,
+    pub news: VecDeque<News>,
+    policy: Rc<Policy>,
+    store: Rc<Store>,
+    link: Link,
+    login: Login,
+    /// Tells this worker's leases from all others.
+    number: u64,
+    orders: VecDeque<(Order, Option<Held>)>,
+    next_poll: Time,
+    /// Whether the last look left work behind.
+    is_behind: bool,
+    turn: Option<Time>,
+    in_flight: Option<Flight>,
+    /// How many calls in a row have failed, and when to try again.
+    outage: Option<(u32, Time)>,
+}
+
+impl Client {
+    /// Longer than a fleet's `timeout`, since bodies are large and Redis may write them to disk first.
+    pub const TIMEOUT: Span = Span::secs(3);
+
+    pub fn new(policy: Rc<Policy>, store: &Rc<Store>, login: Login, random: u64, now: Time) -> Self {
+        let route = login.route(policy.fleet.as_ref().map_or("", |fleet| &fleet.cluster));
+        Self {
+            courier: Courier::default(),
+            news: VecDeque::new(),
+            link: Link::new(store, &policy.namespace, route, 0, Time::NEVER),
+            store: store.clone(),
+            policy,
+            login,
+            number: random >> 12,
+            orders: VecDeque::new(),
+            next_poll: now,
+            is_behind: false,
+            turn: None,
+            in_flight: None,
+            outage: None,
+        }
+    }
+
+    /// The answer comes as news. `held` is kept until the order has left.
+    pub fn push(&mut self, order: Order, held: Option<Held>) {
+        if self.outage.is_none_or(|(failures, _)| failures < 2) && self.orders.len() < MOST_ORDERS {
+            self.orders.push_back((order, held));
+        } else {
+            self.news.extend(order.stream.map(|stream| News::Answer(stream, Answer::Unreachable)));
+        }
+    }
+
+    pub fn next_wake(&self) -> Time {
+        let news = if self.news.is_empty() { Time::NEVER } else { Time::ZERO };
+        let call = if self.in_flight.is_some() {
+            Time::NEVER
+        } else {
+            self.turn.unwrap_or(self.wanted().min(self.next_look()))
+        };
+        news.min(call).min(self.courier.next_start())
+    }
+
+    /// When this worker has something of its own to say.
+    fn wanted(&self) -> Time {
+        match self.outage {
+            Some((_, retry)) => retry,
+            None if self.is_behind || !self.orders.is_empty() => Time::ZERO,
+            None => self.courier.next_call(),
+        }
+    }
+
+    fn next_look(&self) -> Time {
+        if self.outage.is_some() { Time::NEVER } else { self.next_poll }
+    }
+
+    /// Whether it falls to this worker to look for work now. One that has no room gives the others a head start.
+    fn claim_poll(&mut self, now: Time) -> bool {
+        if now < self.next_look() {
+            return false;
+        }
+        let (name, late) = (format!("tidegate/events/1/{}", self.policy.namespace), self.courier.room().0 == 0);
+        let due = |stored: &[u8]| Reader(stored).time().unwrap_or_default() + if late { POLL_GAP } else { Span::ZERO };
+        let mut claimed = false;
+        let stored = self.store.update_entry(name.as_bytes(), &mut |stored| {
+            claimed = due(stored) <= now;
+            claimed.then(|| (now + POLL_GAP).0.to_le_bytes().into())
+        });
+        self.next_poll = stored.as_ref().map_or(now + POLL_GAP, |stored| due(stored));
+        self.is_behind |= claimed && stored.is_ok();
+        self.is_behind
+    }
+
+    /// The bytes of a call, if one is due.
+    pub fn next_call(&mut self, now: Time) -> Option<Vec<u8>> {
+        if self.in_flight.is_some() {
+            return None;
+        }
+        if self.turn.is_none() && (self.claim_poll(now) || self.wanted() <= now) {
+            self.turn = Some(self.link.take_turn(now));
+        }
+        self.turn.take_if(|turn| *turn <= now)?;
+        let (mut orders, mut bytes) = (Vec::new(), 0);
+        while orders.len() < BATCH
+            && bytes < BATCH_BYTES
+            && let Some((order, _)) = self.orders.pop_front()
+        {
+            bytes += order.parcel.len() as u64;
+            orders.push(order);
+        }
+        // Reports go first, so that a queue which has just been emptied is seen to be.
+        let mut all = Vec::new();
+        let (reports, (queues, room)) = (self.courier.orders(&mut all, now), self.courier.room());
+        let streams = orders.iter().filter_map(|order| order.stream).collect();
+        all.append(&mut orders);
+        let looks = std::mem::take(&mut self.is_behind);
+        if looks {
+            let limits = self.policy.limits.iter();
+            all.extend(limits.filter_map(|limit| Some(Order::totals(&limit.name, limit.defer.as_ref()?.keep))));
+            all.extend([Order::sweep(), Order::claim(queues.min(CLAIM))]);
+        }
+        self.in_flight = Some(Flight { streams, reports, claim: if looks { queues.min(CLAIM) } else { 0 } });
+        let numbers: Vec<Vec<u8>> = all.iter().map(Order::numbers).collect();
+        let header = doubles(&[self.number, room.min(BATCH_BYTES)]);
+        let mut arguments = vec![header.as_slice()];
+        for (order, numbers) in all.iter().zip(&numbers) {
+            arguments.push(numbers);
+            arguments.extend(order.texts());
+        }
+        Some(fleet::eval(SCRIPT, &self.login, &[fleet::key(&self.policy.namespace, "events:due")], &arguments))
+    }
+
+    /// `status` is `None` if the call failed.
+    pub fn call_ended(&mut self, status: Option<u16>, body: &[u8], now: Time) {
+        let Some(flight) = self.in_flight.take() else { return };
+        let rows = fleet::script_reply(status, body)
+            .and_then(|rows| Reader(rows).rest(Row::read).ok_or_else(|| fleet::MALFORMED.into()));
+        match rows {
+            Ok(rows) => self.take_in(rows, &flight, now),
+            Err(error) => self.fail(flight.streams, &error, now),
+        }
+    }
+
+    /// An order that failed is never given again. Its sender is refused, and tries again itself.
+    fn fail(&mut self, streams: Vec<StreamId>, error: &str, now: Time) {
+        let failures = self.outage.map_or(1, |(failures, _)| failures.saturating_add(1));
+        // One failure may be chance.
+        self.outage = Some((failures, if failures == 1 { now } else { now + POLL_GAP }));
+        // At start-up Envoy may still be resolving the cluster's name.
+        if failures == 10 {
+            log::error!("tidegate: events cannot be stored or delivered: namespace={}: {error}", self.policy.namespace);
+        }
+        self.courier.halt();
+        let queued = self.orders.drain(..).filter_map(|(order, _)| order.stream);
+        self.news.extend(streams.into_iter().chain(queued).map(|stream| News::Answer(stream, Answer::Unreachable)));
+    }
+
+    fn take_in(&mut self, rows: Vec<Row<'_>>, flight: &Flight, now: Time) {
+        self.outage = None;
+        self.courier.confirmed(flight.reports);
+        let (mut entries, mut claimed) = (Vec::new(), 0);
+        for row in rows {
+            let mut answer = |stream, answer| self.news.push_back(News::Answer(stream, answer));
+            match row {
+                Row::Asked { stream, has_events } => answer(stream, Answer::HasEvents(has_events)),
+                Row::Stored { stream, id, result: 0, wait } => answer(stream, Answer::Stored(id, wait)),
+                Row::Stored { stream, result: 1, wait, .. } => answer(stream, Answer::Full(wait)),
+                Row::Stored { stream, .. } => answer(stream, Answer::OutOfMemory),
+                Row::Listed(entry) => entries.push(entry),
+                Row::Found { stream, deferred, failed } => {
+                    answer(stream, Answer::Found { deferred, failed, entries: std::mem::take(&mut entries) })
+                }
+                Row::Totals(limit, totals) => self.news.push_back(News::Totals(limit, totals)),
+                Row::Overdue(entry) => {
+                    self.is_behind = true;
+                    self.courier.forget(&entry.queue, entry.id);
+                    self.news.push_front(News::Expired(entry));
+                }
+                Row::Synced(queue, stands) => self.courier.synced(&queue, stands),
+                Row::Claimed(queue) => {
+                    claimed += 1;
+                    self.courier.claimed(queue, now);
+                }
+                Row::Event { queue, id, place, attempts, parcel } => {
+                    self.courier.fetched(&queue, Fetched { id, attempts, parcel: parcel.into(), place })
+                }
+            }
+        }
+        self.is_behind |= claimed > 0 && claimed == flight.claim;
+    }
+}

@@ -1,0 +1,133 @@
+//! Sends stored events to their clusters, and reads the answers.
+
+use super::base::Worker;
+use super::life::Delivery;
+use super::ports::{Call, Runtime};
+use crate::classify::{Claim, Headers, header};
+use crate::engine::Charge;
+use crate::events::{Fate, Fetched, News, Parcel, Seal};
+use crate::policy::{Defer, Upstream};
+use crate::report::{EventStat, Failure};
+use crate::units::{Amount, Now, Span};
+use crate::wire;
+
+/// The most deliveries that start, and the most answers that are acted on, in one callback.
+const BATCH: usize = 64;
+/// The wait after the first failed attempt. It doubles with each, up to the longest.
+const FIRST_BACK_OFF: Span = Span::SECOND;
+const LONGEST_BACK_OFF: Span = Span::secs(600);
+/// How long a queue is left alone for a throttle that names no time, or that someone else has met.
+/// An operator may lift the second kind without this proxy hearing of it in time.
+const PAUSE: Span = Span::secs(5);
+
+impl<R: Runtime> Worker<R> {
+    pub(super) fn start_deliveries(&mut self, now: Now) {
+        for _ in 0..BATCH {
+            let Some((queue, event)) = self.events.as_mut().and_then(|it| it.client.courier.next(now.steady)) else {
+                return;
+            };
+            let gate = self.policy.limit_named(&queue.limit).filter(|(_, limit)| limit.kind.upstream().is_some());
+            let claim = gate.map(|(index, _)| Claim::of_key(index, queue.key));
+            let mut delivery = Delivery { queue, id: event.id, attempts: event.attempts + 1, claim };
+            match self.deliver(&mut delivery, event, now) {
+                Ok(token) => self.events.as_mut().map_or((), |events| events.deliveries.push((token, delivery))),
+                Err(fate) => self.finish_delivery(&delivery, fate, now),
+            }
+        }
+    }
+
+    fn numbers(&self, delivery: &Delivery) -> Upstream {
+        let own = |claim: &Claim| self.policy.limits.get(claim.limit)?.numbers(claim.variant).upstream().cloned();
+        delivery.claim.as_ref().and_then(own).unwrap_or_default()
+    }
+
+    /// Gives the call's token, or the fate of an event that did not leave.
+    fn deliver(&mut self, delivery: &mut Delivery, event: Fetched, now: Now) -> Result<u32, Fate> {
+        if let Some(reset) = delivery.claim.as_ref().and_then(|claim| self.engine.closed_until(claim, now.steady)) {
+            return Err(Fate::Untried(PAUSE.min(reset - now.steady)));
+        }
+        let opened =
+            self.events.as_ref().and_then(|it| it.seal.open(&delivery.queue, event.id, Seal::PARCEL, event.parcel));
+        let Some(mut parcel) = opened.as_deref().and_then(Parcel::read) else {
+            self.report_failure(delivery, Failure::Unreadable, now);
+            return Err(Fate::Failed { attempts: event.attempts, status: 0 });
+        };
+        delivery.claim.iter_mut().for_each(|claim| claim.variant = parcel.variant);
+        let (upstream, id, attempt) = (self.numbers(delivery), event.id.text(), delivery.attempts.to_string());
+        parcel.headers.extend(
+            [(wire::EVENT_HEADER, &id), (wire::ATTEMPT_HEADER, &attempt)].map(|it| (it.0.as_bytes(), it.1.as_bytes())),
+        );
+        let Parcel { cluster, headers, body, trailers, .. } = &parcel;
+        self.events.iter_mut().for_each(|events| events.client.courier.sent(&delivery.queue, upstream.release_gap));
+        let token = self.runtime.call(Call { cluster, headers, body, trailers, timeout: upstream.probe_timeout });
+        token.ok_or_else(|| self.judge_answer(delivery, &[], now))
+    }
+
+    /// `headers` are empty if the call failed.
+    pub(super) fn delivery_ended(&mut self, token: u32, headers: Headers<'_>, now: Now) {
+        let ended = self.events.as_mut().and_then(|it| it.deliveries.extract_if(.., |(own, _)| *own == token).next());
+        let Some((_, delivery)) = ended else { return };
+        let fate = self.judge_answer(&delivery, headers, now);
+        self.finish_delivery(&delivery, fate, now);
+        self.start_deliveries(now);
+    }
+
+    fn judge_answer(&mut self, delivery: &Delivery, headers: Headers<'_>, now: Now) -> Fate {
+        let (status, upstream) = (wire::status(headers).unwrap_or(0), self.numbers(delivery));
+        // Envoy makes a 503 or a 504 of its own when it gets no answer, and that is no throttle.
+        let is_upstreams = status < 500 || header(headers, "x-envoy-upstream-service-time").is_some();
+        let hold = wire::hold(status, headers, &upstream, now.wall).filter(|_| is_upstreams);
+        if let Some((claim, hold)) = delivery.claim.as_ref().zip(hold)
+            && let Some(reset) = self.engine.signal(&mut Charge::new(claim.clone(), Amount::ZERO), Some(hold), now)
+            && let Some(limit) = self.policy.limits.get(claim.limit)
+        {
+            self.reporter.gate_closed(limit, claim, reset, None, now);
+        }
+        let defer = delivery.claim.as_ref().and_then(|claim| self.policy.limits.get(claim.limit)?.defer.as_ref());
+        let (attempts, most) = (delivery.attempts, defer.map_or(Defer::default().max_attempts, |it| it.max_attempts));
+        match status {
+            200..=299 => Fate::Delivered,
+            _ if is_upstreams && wire::turns_away(status, headers, &upstream) => {
+                Fate::Again { wait: hold.unwrap_or(PAUSE), attempts: attempts - 1, status }
+            }
+            0 | 408 | 500.. if attempts < most => {
+                let wait = Span(FIRST_BACK_OFF.0 << (attempts - 1).min(20)).min(LONGEST_BACK_OFF);
+                Fate::Again { wait, attempts, status }
+            }
+            _ => {
+                self.report_failure(delivery, Failure::Answered { attempts, status }, now);
+                Fate::Failed { attempts, status }
+            }
+        }
+    }
+
+    fn report_failure(&mut self, delivery: &Delivery, failure: Failure, now: Now) {
+        self.reporter.event_failed((&delivery.queue, delivery.id), delivery.claim.as_ref(), failure, now.steady);
+    }
+
+    fn finish_delivery(&mut self, delivery: &Delivery, fate: Fate, now: Now) {
+        match fate {
+            Fate::Delivered => self.reporter.count_event(&delivery.queue.limit, EventStat::Delivered),
+            Fate::Again { .. } => self.reporter.count_event(&delivery.queue.limit, EventStat::Retried),
+            Fate::Untried(_) | Fate::Failed { .. } => {}
+        }
+        self.events.iter_mut().for_each(|events| events.client.courier.finish(&delivery.queue, fate, now.steady));
+    }
+
+    /// Acts on what has come of calls to the store.
+    pub(super) fn spread_event_news(&mut self, now: Now) {
+        let mut answers = 0;
+        while answers < BATCH
+            && let Some(news) = self.events.as_mut().and_then(|events| events.client.news.pop_front())
+        {
+            match news {
+                News::Totals(limit, totals) => self.reporter.show_events(&limit, totals),
+                News::Expired(entry) => self.reporter.event_expired(&entry),
+                News::Answer(stream, answer) => {
+                    answers += 1;
+                    self.on_answer(stream, answer, now);
+                }
+            }
+        }
+    }
+}
