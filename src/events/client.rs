@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::courier::{Courier, Fetched};
 use super::desk::Held;
 use super::orders::{Entry, EventId, Order, Row, SCRIPT, Totals, doubles};
+use super::remainder::Remainder;
 use crate::fleet::{self, Link, Login};
 use crate::policy::Policy;
 use crate::store::{Reader, Store};
@@ -20,6 +21,8 @@ const MOST_ORDERS: usize = 4_096;
 const BATCH: usize = 128;
 /// The bytes of events in a call, and in its reply, but for the last event.
 const BATCH_BYTES: u64 = 4 << 20;
+/// Where replies come in pieces, about how many make one. Requests wait, and leases run, until it is whole.
+const PIECES: u64 = 8;
 
 /// For a request that gave an order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +54,7 @@ struct Flight {
     reports: usize,
     /// The number of queues that it asked for.
     claim: u64,
+    remainder: Option<Remainder>,
 }
 
 pub struct Client {
@@ -68,6 +72,11 @@ pub struct Client {
     is_behind: bool,
     turn: Option<Time>,
     in_flight: Option<Flight>,
+    /// Counts calls, but for those that only read on in a reply.
+    serial: u64,
+    /// A call whose reply was cut, until the next piece is asked for.
+    unfinished: Option<Flight>,
+    reply_bytes: u64,
     /// How many calls in a row have failed, and when to try again.
     outage: Option<(u32, Time)>,
 }
@@ -91,6 +100,9 @@ impl Client {
             is_behind: false,
             turn: None,
             in_flight: None,
+            serial: 0,
+            unfinished: None,
+            reply_bytes: BATCH_BYTES,
             outage: None,
         }
     }
@@ -117,6 +129,7 @@ impl Client {
     /// When this worker has something of its own to say.
     fn wanted(&self) -> Time {
         match self.outage {
+            _ if self.unfinished.is_some() => Time::ZERO,
             Some((_, retry)) => retry,
             None if self.is_behind || !self.orders.is_empty() => Time::ZERO,
             None => self.courier.next_call(),
@@ -153,6 +166,13 @@ impl Client {
             self.turn = Some(self.link.take_turn(now));
         }
         self.turn.take_if(|turn| *turn <= now)?;
+        if let Some(Flight { remainder: Some(remainder), .. }) = &self.unfinished {
+            let key = fleet::key(&self.policy.namespace, &format!("events:reply:{}", self.number));
+            let call = remainder.call(&self.login, key, self.serial);
+            self.in_flight = self.unfinished.take();
+            return Some(call);
+        }
+        self.serial += 1;
         let (mut orders, mut bytes) = (Vec::new(), 0);
         while orders.len() < BATCH
             && bytes < BATCH_BYTES
@@ -164,6 +184,10 @@ impl Client {
         // Reports go first, so that a queue which has just been emptied is seen to be.
         let mut all = Vec::new();
         let (reports, (queues, room)) = (self.courier.orders(&mut all, now), self.courier.room());
+        // The first queues get the room in a reply, so they take turns at being first.
+        if let Some(fetches) = all.get_mut(reports..).filter(|fetches| !fetches.is_empty()) {
+            fetches.rotate_left((self.serial % fetches.len() as u64) as usize);
+        }
         let streams = orders.iter().filter_map(|order| order.stream).collect();
         all.append(&mut orders);
         let looks = std::mem::take(&mut self.is_behind);
@@ -172,9 +196,10 @@ impl Client {
             all.extend(limits.filter_map(|limit| Some(Order::totals(&limit.name, limit.defer.as_ref()?.keep))));
             all.extend([Order::sweep(), Order::claim(queues.min(CLAIM))]);
         }
-        self.in_flight = Some(Flight { streams, reports, claim: if looks { queues.min(CLAIM) } else { 0 } });
+        let claim = if looks { queues.min(CLAIM) } else { 0 };
+        self.in_flight = Some(Flight { streams, reports, claim, remainder: None });
         let numbers: Vec<Vec<u8>> = all.iter().map(Order::numbers).collect();
-        let header = doubles(&[self.number, room.min(BATCH_BYTES)]);
+        let header = doubles(&[self.number, room.min(self.reply_bytes), self.serial]);
         let mut arguments = vec![header.as_slice()];
         for (order, numbers) in all.iter().zip(&numbers) {
             arguments.push(numbers);
@@ -185,9 +210,24 @@ impl Client {
 
     /// `status` is `None` if the call failed.
     pub fn call_ended(&mut self, status: Option<u16>, body: &[u8], now: Time) {
-        let Some(flight) = self.in_flight.take() else { return };
-        let rows = fleet::script_reply(status, body)
-            .and_then(|rows| Reader(rows).rest(Row::read).ok_or_else(|| fleet::MALFORMED.into()));
+        let Some(mut flight) = self.in_flight.take() else { return };
+        let (reply, earlier) = (fleet::script_reply(status, body), flight.remainder.take());
+        let is_piece = earlier.is_some();
+        let remainder = match earlier {
+            Some(earlier) => earlier.with(status, body),
+            None => reply.as_ref().err().and_then(|_| Remainder::of(status, body)),
+        };
+        if let Some(so_far) = remainder.as_ref().filter(|it| it.whole().is_none()) {
+            self.reply_bytes = BATCH_BYTES.min(PIECES * so_far.piece as u64);
+            self.unfinished = Some(Flight { remainder, ..flight });
+            return;
+        }
+        let reply = match remainder.as_ref().and_then(Remainder::whole) {
+            Some(rows) => Ok(rows),
+            None if is_piece => reply.and(Err("Redis no longer has the rest of a long reply".into())),
+            None => reply,
+        };
+        let rows = reply.and_then(|rows| Reader(rows).rest(Row::read).ok_or_else(|| fleet::MALFORMED.into()));
         match rows {
             Ok(rows) => self.take_in(rows, &flight, now),
             Err(error) => self.fail(flight.streams, &error, now),

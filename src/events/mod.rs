@@ -7,6 +7,7 @@ mod courier;
 mod desk;
 mod orders;
 mod parcel;
+mod remainder;
 
 pub use client::{Answer, Client, News};
 pub use courier::{Courier, Fate, Fetched};

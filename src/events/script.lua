@@ -1,14 +1,14 @@
 -- The script for deferred events. It never opens one.
 --
 -- KEYS: the set of queues that are due. The other keys are named beside it.
--- ARGV: the caller's number and how many bytes of events it has room for, then five for each order:
+-- ARGV: the caller's number, how many bytes of events it has room for and the call's number, then five for each order:
 -- numbers, a name, an event's id, its sealed label and its sealed parcel.
 -- The reply is rows of six numbers and three texts, each text led by its length.
 -- Numbers are little-endian doubles that hold whole numbers. Times are microseconds on Redis's clock.
 local call, max = redis.call, math.max
 local ASK, STORE, FINISH, SYNC, CLAIM, TOTALS, SWEEP, LIST, RETRY, DROP, WAKE = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
 local EVENT, FOUND = 12, 13
-local LEASE, SWEEP_LENGTH, GONE, FAILED = 5e6, 100, 0, 2
+local LEASE, SWEEP_LENGTH, GONE, FAILED, LONG_REPLY = 5e6, 100, 0, 2, 16384
 
 local due, prefix = KEYS[1], KEYS[1]:sub(1, -#'due' - 1)
 local leases, limits, notes = prefix .. 'leases', prefix .. 'limits', prefix .. 'notes'
@@ -23,7 +23,7 @@ local function read(text, count)
   row[#row] = nil
   return row
 end
-local caller, room = unpack(read(ARGV[1]))
+local caller, room, serial = unpack(read(ARGV[1]))
 
 local rows = {}
 local function answer(numbers, ...)
@@ -45,6 +45,7 @@ local nothing = prefix .. 'nothing'
 for _, command in ipairs({
   {'HDEL', ''}, {'ZADD', 'XX', 0, ''}, {'ZREM', ''}, {'ZSCORE', ''}, {'ZCARD'}, {'ZRANGEBYSCORE', 1, 0}, {'HGET', ''},
   {'HKEYS'}, {'XADD', 'NOMKSTREAM', '*', '', ''}, {'XDEL', 1}, {'XRANGE', 1, 1}, {'XLEN'}, {'DEL'},
+  {'GETRANGE', 0, 0},
 }) do
   call(command[1], nothing, unpack(command, 2))
 end
@@ -272,4 +273,11 @@ for i = 2, #ARGV, 5 do
   local op = read(ARGV[i])
   orders[op[1]](op, unpack(ARGV, i + 1, i + 4))
 end
-return table.concat(rows)
+
+-- A long reply may be cut on its way; see remainder.rs. Its copy goes to no replica and no file.
+local reply = table.concat(rows)
+if #reply > LONG_REPLY then
+  redis.set_repl(redis.REPL_NONE)
+  call('SET', prefix .. 'reply:' .. whole(caller), pack({serial or 0}) .. reply, 'PX', 10000)
+end
+return reply
