@@ -1,7 +1,7 @@
 //! An event's stored form: the request as its sender made it, sealed.
 //!
-//! A version byte, then the cluster, the override's number plus one, the headers, the body and the
-//! trailers. Each is led by its length, as are each header's name and value. Lengths take 4 bytes.
+//! A version byte, then the cluster, the override's number plus one, the headers and the
+//! body. Each is led by its length, as are each header's name and value. Lengths take 4 bytes.
 
 use chacha20poly1305::aead::AeadInPlace;
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305, XNonce};
@@ -12,8 +12,8 @@ use crate::classify::Headers;
 use crate::store::Reader;
 
 const VERSION: u8 = 1;
-/// The trailers' length and the seal's tag.
-const END: usize = 20;
+/// The seal's tag.
+const END: usize = 16;
 
 pub type Pairs<'a> = Vec<(&'a [u8], &'a [u8])>;
 
@@ -21,7 +21,6 @@ pub type Pairs<'a> = Vec<(&'a [u8], &'a [u8])>;
 pub struct Draft {
     bytes: Vec<u8>,
     body_at: usize,
-    trailers: Vec<u8>,
 }
 
 pub struct Parcel<'a> {
@@ -29,7 +28,6 @@ pub struct Parcel<'a> {
     pub variant: Option<usize>,
     pub headers: Pairs<'a>,
     pub body: &'a [u8],
-    pub trailers: Pairs<'a>,
 }
 
 fn put(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -54,7 +52,7 @@ impl Draft {
         for part in [cluster, &variant.map_or(0, |index| index as u32 + 1).to_le_bytes(), &flatten(headers), &[]] {
             put(&mut bytes, part);
         }
-        Self { body_at: bytes.len(), bytes, trailers: Vec::new() }
+        Self { body_at: bytes.len(), bytes }
     }
 
     pub fn body_length(&self) -> usize {
@@ -63,7 +61,7 @@ impl Draft {
 
     /// The memory that it takes with `more` bytes of a body that is expected to come to `expected`.
     pub fn size_with(&self, more: usize, expected: usize) -> usize {
-        let (needed, held) = (self.bytes.len() + more + self.trailers.len() + END, self.bytes.capacity());
+        let (needed, held) = (self.bytes.len() + more + END, self.bytes.capacity());
         if needed <= held { held } else { (2 * held).min(self.body_at + expected + END).max(needed) }
     }
 
@@ -72,14 +70,9 @@ impl Draft {
         self.bytes.extend_from_slice(chunk);
     }
 
-    pub fn set_trailers(&mut self, trailers: Headers<'_>) {
-        self.trailers = flatten(trailers);
-    }
-
     pub fn finish(mut self) -> Vec<u8> {
         let length = (self.body_length() as u32).to_le_bytes();
         self.bytes.get_mut(self.body_at - 4..self.body_at).into_iter().for_each(|it| it.copy_from_slice(&length));
-        put(&mut self.bytes, &self.trailers);
         self.bytes
     }
 }
@@ -91,7 +84,7 @@ impl<'a> Parcel<'a> {
         let mut next = || take(&mut input);
         let (cluster, variant) = (str::from_utf8(next()?).ok()?, u32::from_le_bytes(next()?.try_into().ok()?));
         let variant = (variant as usize).checked_sub(1);
-        Some(Self { cluster, variant, headers: pairs(next()?)?, body: next()?, trailers: pairs(next()?)? })
+        Some(Self { cluster, variant, headers: pairs(next()?)?, body: next()? })
     }
 }
 

@@ -16,7 +16,6 @@ const MISSING: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub enum Map {
     Request = 0,
-    RequestTrailers = 1,
     Response = 2,
     ResponseTrailers = 3,
     CallReply = 6,

@@ -108,9 +108,7 @@ extern "C" fn quick_on_request_body(id: u32, size: usize, end_of_stream: u32) ->
 
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_request_trailers(id: u32, _: usize) -> u32 {
-    let raw = abi::headers(Map::RequestTrailers);
-    let trailers = pairs::decode(&raw).unwrap_or_default();
-    match with_worker(id, |worker| worker.on_request_trailers(&Current(id), &trailers)) {
+    match with_worker(id, |worker| worker.on_request_trailers(&Current(id))) {
         None | Some(BodyFlow::Continue) => CONTINUE,
         Some(_) => STOP,
     }

@@ -16,6 +16,7 @@ pub const ATTEMPT_HEADER: &str = "x-tidegate-attempt";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unkept {
     TooLarge,
+    Trailers,
     Full,
     /// Its worker holds as much of other events as it may.
     Busy,
@@ -27,7 +28,7 @@ impl Unkept {
     /// `resumes` is when the key's events are next delivered.
     pub fn retry_at(self, resumes: Time, now: Time) -> Time {
         match self {
-            Self::TooLarge | Self::Full => resumes.max(now + Span::SECOND),
+            Self::TooLarge | Self::Trailers | Self::Full => resumes.max(now + Span::SECOND),
             Self::Busy | Self::OutOfMemory | Self::Unreachable => now + Span::secs(5),
         }
     }
@@ -43,6 +44,7 @@ pub fn event_reply(policy: &Policy, ticket: &Ticket, id: Result<String, Unkept>,
         Err(unkept) => {
             let (status, cause) = match unkept {
                 Unkept::TooLarge => (429, "its body is larger than `max_body`"),
+                Unkept::Trailers => (429, "it has trailers"),
                 Unkept::Full => (429, "the queue has reached `max_events` or `max_bytes`"),
                 Unkept::Busy => (503, "too many events are arriving at once"),
                 Unkept::OutOfMemory => (503, "the store is out of memory"),

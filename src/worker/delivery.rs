@@ -57,9 +57,9 @@ impl<R: Runtime> Worker<R> {
         parcel.headers.extend(
             [(wire::EVENT_HEADER, &id), (wire::ATTEMPT_HEADER, &attempt)].map(|it| (it.0.as_bytes(), it.1.as_bytes())),
         );
-        let Parcel { cluster, headers, body, trailers, .. } = &parcel;
+        let Parcel { cluster, headers, body, .. } = &parcel;
         self.events.iter_mut().for_each(|events| events.client.courier.sent(&delivery.queue, upstream.release_gap));
-        let token = self.runtime.call(Call { cluster, headers, body, trailers, timeout: upstream.probe_timeout });
+        let token = self.runtime.call(Call { cluster, headers, body, trailers: &[], timeout: upstream.probe_timeout });
         token.ok_or_else(|| self.judge_answer(delivery, &[], now))
     }
 

@@ -81,12 +81,12 @@ impl<R: Runtime> Worker<R> {
         })
     }
 
-    pub fn on_request_trailers(&mut self, stream: &R::Stream, trailers: Headers<'_>) -> BodyFlow {
-        self.receive(stream, &mut |event| {
-            event.is_whole = true;
-            event.copy.iter_mut().for_each(|(draft, _)| draft.set_trailers(trailers));
-            event.add(&[]);
-        })
+    /// Envoy leaves trailers out of a filter's own calls, so a request that has them could not be delivered whole.
+    pub fn on_request_trailers(&mut self, stream: &R::Stream) -> BodyFlow {
+        if self.events.is_none() {
+            return BodyFlow::Continue;
+        }
+        self.receive(stream, &mut |event| (event.is_whole, event.copy) = (true, Err(Unkept::Trailers)))
     }
 
     #[inline(never)]
