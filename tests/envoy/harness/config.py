@@ -100,12 +100,13 @@ class Listener:
     after: list = field(default_factory=list)
     # Tried before the route that sends everything to the `upstream` cluster.
     routes: list = field(default_factory=list)
-    # Fields of the HTTP connection manager, and of the filter chain.
+    # Fields of the HTTP connection manager, of the filter chain, and of the listener itself.
     manager: dict = field(default_factory=dict)
     chain: dict = field(default_factory=dict)
+    fields: dict = field(default_factory=dict)
 
     def build(self, access_log, version, vm_suffix=""):
-        listener = copy.deepcopy(SHIPPED["listeners"][0])
+        listener = copy.deepcopy(SHIPPED["listeners"][0]) | self.fields
         listener["address"] = loopback(0)
         listener["filter_chains"][0] |= self.chain
         manager = manager_of(listener)

@@ -1,32 +1,56 @@
 """Signed webhooks, a tool that throttles, and proxies that keep events for it."""
 
+import asyncio
 import hashlib
 import hmac
 import math
+import secrets
+import socket
 import time
 
 from .fleet import environment, redis_cluster, settings
 from .status import OPERATOR, STATUS
+from .support import wait_until
 from .upstream import Response
 
 MIB = 1 << 20
+PROGRAMS = ["redis-server", "valkey-server"]
+# A throttle that is tried again each second, so that a test can end it when it likes.
+THROTTLED = Response(429, {"retry-after": "1"})
 SIGNING_KEY = b"what a sender and its receiver share"
 
 
 def deferring(defer=None, more_limits=None, **upstream):
     """A policy whose limit `events` keeps POSTs by `x-tool`."""
     limit = {"key": ["header:x-tool"], "upstream": {"release_rate": 1000, "defer": defer or {}} | upstream}
-    return {"fleet": settings(replicas=2), "status": STATUS, "limits": {"events": limit} | (more_limits or {})}
+    return {
+        "fleet": settings(replicas=2),
+        "status": STATUS,
+        "limits": {"events": limit} | (more_limits or {}),
+    }
 
 
 def listener_for_events(max_body=MIB):
     """What `defer` needs of a listener, as options of `start_envoy` and `update`."""
-    route = {"match": {"prefix": "/"}, "route": {"cluster": "upstream"}, "request_body_buffer_limit": max_body}
-    return {"vm": environment(), "plugin": {"allow_on_headers_stop_iteration": True}, "routes": [route]}
+    windows = {"initial_stream_window_size": max_body, "initial_connection_window_size": max_body}
+    return {
+        "vm": environment(),
+        "plugin": {"allow_on_headers_stop_iteration": True},
+        "fields": {"per_connection_buffer_limit_bytes": max_body},
+        "manager": {"http2_protocol_options": windows},
+    }
 
 
-def start_proxy(start_envoy, store, policy, **options):
-    return start_envoy(policy, clusters=[redis_cluster(store.port)], **listener_for_events() | options)
+def distant_redis(port):
+    """With Ethernet's segment size. Loopback's own lets a socket take megabytes of a reply at once."""
+    option = {"level": socket.IPPROTO_TCP, "name": socket.TCP_MAXSEG, "int_value": 1460}
+    address = {"address": "127.0.0.1", "port_value": 0}
+    return redis_cluster(port, upstream_bind_config={"source_address": address, "socket_options": [option]})
+
+
+def start_proxy(start_envoy, store, policy, clusters=(), **options):
+    clusters = [distant_redis(store.port), *clusters]
+    return start_envoy(policy, clusters=clusters, **listener_for_events() | options)
 
 
 def signature(body):
@@ -38,10 +62,34 @@ def body_of(number, size):
     return hashlib.shake_128(str(number).encode()).digest(size)
 
 
-def send(proxy, tool, number, size=200, **headers):
+def new_tool():
+    return f"tool-{secrets.token_hex(4)}"
+
+
+def signed(tool, number, size=200):
+    """The arguments of a client's `request` or `start` for one event."""
     body = body_of(number, size)
-    own = {"x-tool": tool, "x-number": str(number), "x-signature": signature(body)}
-    return proxy.request(f"/hooks?n={number}", own | headers, method="POST", body=body)
+    headers = {"x-tool": tool, "x-number": str(number), "x-signature": signature(body)}
+    return {"path": f"/hooks?n={number}", "headers": headers, "method": "POST", "body": body}
+
+
+def send(proxy, tool, number, size=200, **headers):
+    event = signed(tool, number, size)
+    return proxy.request(**event | {"headers": event["headers"] | headers})
+
+
+def operate(proxy, action, id, limit="events"):
+    """`action` is `retry` or `drop`."""
+    return proxy.request(f"/.tidegate/events/{action}?limit={limit}&id={id}", OPERATOR, "POST")
+
+
+def wait_for_store(proxies):
+    """Each worker learns for itself that the store is back, and a new connection gets any of them."""
+    for proxy in proxies:
+        wait_until(
+            lambda proxy=proxy: set(proxy.repeat(24, "/.tidegate/events?limit=events", OPERATOR)) == {200},
+            "every worker to reach the store",
+        )
 
 
 def listed(proxy, query="limit=events"):
@@ -51,10 +99,14 @@ def listed(proxy, query="limit=events"):
 
 
 class Tool:
-    """An upstream's handler. It answers 429 until `throttle`'s time is up, and keeps what it accepts."""
+    """An upstream's handler, which keeps what it accepts.
+
+    It answers 429 until `throttle`'s time is up, and `refusal` while that is set. While it `is_silent`
+    it accepts, and holds its answers back.
+    """
 
     def __init__(self):
-        self.reset, self.accepted = 0, []
+        self.reset, self.accepted, self.refusal, self.is_silent = 0, [], None, False
 
     def throttle(self, seconds):
         self.reset = time.monotonic() + seconds
@@ -63,7 +115,14 @@ class Tool:
         left = self.reset - time.monotonic()
         if left > 0:
             return Response(429, {"retry-after": str(math.ceil(left))})
+        if refusal := self.refusal:
+            return refusal
         self.accepted.append(arrival)
+        return self._answer_later() if self.is_silent else Response()
+
+    async def _answer_later(self):
+        while self.is_silent:
+            await asyncio.sleep(0.02)
         return Response()
 
     def numbers(self, tool):

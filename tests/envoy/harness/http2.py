@@ -15,8 +15,8 @@ from .client import TIMEOUT, Reply, Request, as_bytes, header_pairs
 
 
 class Stream:
-    def __init__(self, client, stream_id, body):
-        self._client, self._id = client, stream_id
+    def __init__(self, client, stream_id, body, trailers):
+        self._client, self._id, self.trailers = client, stream_id, trailers
         self.unsent = memoryview(body)
         self.ended = threading.Event()
         self.partial = Reply(0, Message(), b"", time.monotonic(), 0)
@@ -80,15 +80,16 @@ class Http2:
         with self.sending():
             self._is_corked = False
 
-    def start(self, *args, **kwargs):
+    def start(self, *args, trailers=(), **kwargs):
+        """`trailers` follow a body, which then has no Content-Length."""
         request = Request(*args, **kwargs)
         headers = [(":method", request.method), (":scheme", "http"), (":authority", "api.example.com")]
         headers += [(":path", request.path), *header_pairs(request.headers)]
-        if request.body:
+        if request.body and not trailers:
             headers.append(("content-length", len(request.body)))
         with self.sending() as connection:
             stream_id = connection.get_next_available_stream_id()
-            stream = self._streams[stream_id] = Stream(self, stream_id, request.body)
+            stream = self._streams[stream_id] = Stream(self, stream_id, request.body, header_pairs(trailers))
             encoded = [(name, as_bytes(value)) for name, value in headers]
             connection.send_headers(stream_id, encoded, end_stream=not request.body)
             if request.body:
@@ -105,7 +106,11 @@ class Http2:
             while stream.unsent and (window := connection.local_flow_control_window(stream_id)) > 0:
                 size = min(window, connection.max_outbound_frame_size)
                 chunk, stream.unsent = stream.unsent[:size], stream.unsent[size:]
-                connection.send_data(stream_id, bytes(chunk), end_stream=not stream.unsent)
+                connection.send_data(
+                    stream_id, bytes(chunk), end_stream=not (stream.unsent or stream.trailers)
+                )
+                if stream.trailers and not stream.unsent:
+                    connection.send_headers(stream_id, stream.trailers, end_stream=True)
             if not stream.unsent:
                 del self._uploads[stream_id]
 

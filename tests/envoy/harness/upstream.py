@@ -17,13 +17,14 @@ RESET = object()
 
 @dataclass
 class Arrival:
-    """Recorded when the headers arrive, at `time.monotonic()`. `body` grows after that."""
+    """Recorded when the headers arrive, at `time.monotonic()`. `body` and `trailers` come after that."""
 
     method: str
     path: str
     headers: Message
     at: float
     body: bytearray = field(default_factory=bytearray)
+    trailers: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -126,7 +127,8 @@ class Upstream:
                     self.arrivals.append(arrival)
                 case h11.Data(data=data):
                     arrival.body += data
-                case h11.EndOfMessage():
+                case h11.EndOfMessage(headers=pairs):
+                    arrival.trailers = {name.decode(): value.decode("latin-1") for name, value in pairs}
                     return arrival
                 case _:
                     return None
