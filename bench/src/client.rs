@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mio::{Events, Interest, Poll, Token, net::TcpStream};
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
+use std::thread;
 use std::time::{Duration, Instant};
 
 /// With no reply for this long, a run fails.
@@ -114,9 +115,17 @@ impl Client {
 
 impl Connection {
     fn send(&mut self, index: u64, request: &str) -> Result<()> {
-        self.pending = Some((index, Instant::now()));
-        // An idle socket's buffer always has room for one request.
-        Ok(self.stream.write_all(request.as_bytes())?)
+        let (start, mut unsent) = (Instant::now(), request.as_bytes());
+        self.pending = Some((index, start));
+        // Only a large upload can fill an idle socket's buffer.
+        while !unsent.is_empty() {
+            match self.stream.write(unsent) {
+                Ok(size) => unsent = &unsent[size..],
+                Err(error) if error.kind() == ErrorKind::WouldBlock && start.elapsed() < STALL => thread::yield_now(),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
     }
 
     /// Reads what has arrived, and says whether that finished a reply.

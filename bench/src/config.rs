@@ -81,8 +81,10 @@ fn filter(variant: &Variant) -> Option<Value> {
 /// Each variant has its own `vm_id`, and so its own VM and shared data.
 fn wasm(name: &str, module: &Path, policy: &Value) -> Value {
     let secret = json!({"TIDEGATE_SECRET": "a fleet that lives for one benchmark run"});
+    let mut limits = policy["limits"].as_object().into_iter().flat_map(|limits| limits.values());
     let config = json!({"config": {
         "name": name,
+        "allow_on_headers_stop_iteration": limits.any(|limit| limit["upstream"]["defer"].is_object()),
         "vm_config": {
             "vm_id": name,
             "runtime": "envoy.wasm.runtime.v8",

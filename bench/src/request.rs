@@ -48,6 +48,17 @@ pub fn large(size: u64) -> String {
     )
 }
 
+/// The same as `api`, as a POST of `size` bytes.
+pub fn post(path: &str, caller: u64, size: usize) -> String {
+    let head = typical(path, caller).replacen("GET", "POST", 1);
+    format!("{}\r\ncontent-length: {size}\r\n\r\n{}", head.trim_end(), "x".repeat(size))
+}
+
+/// An upload that the upstream reads to its end.
+pub fn upload<const SIZE: usize>(caller: u64) -> String {
+    post("/upload", caller, SIZE)
+}
+
 /// Eight headers, one of them an 800-byte token.
 fn typical(path: &str, caller: u64) -> String {
     let address = Ipv4Addr::from(0x0a00_0000 | (caller as u32 & 0x00ff_ffff));

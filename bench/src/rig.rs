@@ -16,6 +16,10 @@ use std::time::{Duration, Instant};
 pub const LARGE_BODY: u64 = 100_000_000;
 /// The cost that the upstream reports for every request, in `x-request-cost`.
 pub const UPSTREAM_COST: u64 = 3;
+/// While this file is in the run's folder, `/hooks?wait=SECONDS&n=NUMBER` is throttled.
+pub const THROTTLE_FILE: &str = "throttle";
+/// Has a line for each request to `/hooks`: the time in seconds, the status, the API key and the number.
+pub const HOOKS_LOG: &str = "hooks.log";
 
 pub struct Rig {
     pub options: Options,
@@ -188,9 +192,20 @@ http {{
   access_log off; keepalive_requests 1000000000; keepalive_timeout 1h;
   client_body_temp_path tmp; proxy_temp_path tmp;
   fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
+  log_format hooks '$msec $status $http_x_api_key $arg_n';
   server {{
     listen 127.0.0.1:{port};
     location / {{ add_header x-request-cost {UPSTREAM_COST}; return 200 "ok\n"; }}
+    location = /hooks {{
+      root .; access_log {HOOKS_LOG} hooks;
+      if (-f $document_root/{THROTTLE_FILE}) {{ add_header retry-after $arg_wait always; return 429; }}
+      return 200 "ok\n";
+    }}
+    location = /upload {{
+      client_max_body_size 0; client_body_buffer_size 2m;
+      proxy_method GET; proxy_pass_request_body off; proxy_set_header content-length "";
+      proxy_pass http://127.0.0.1:{port}/;
+    }}
     location = /large-file {{ root .; }}
     location = /large {{
       client_max_body_size 0; add_header x-received $request_length;

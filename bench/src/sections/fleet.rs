@@ -201,7 +201,7 @@ fn is_admitted(reply: &Reply) -> Result<bool> {
 }
 
 /// With `on_failure: deny`, a proxy that cannot reach Redis cannot look accurate or fast.
-fn in_fleet(rig: &Rig, name: &str, mut policy: Value) -> Variant {
+pub fn in_fleet(rig: &Rig, name: &str, mut policy: Value) -> Variant {
     policy["namespace"] = name.into();
     policy["fleet"] = json!({
         "cluster": "redis",
@@ -213,7 +213,7 @@ fn in_fleet(rig: &Rig, name: &str, mut policy: Value) -> Variant {
     Variant::tidegate(rig, name, policy, Job::Lease)
 }
 
-struct Redis {
+pub struct Redis {
     port: u16,
     /// Connections that we made ourselves.
     readings: Cell<u64>,
@@ -221,7 +221,7 @@ struct Redis {
 }
 
 impl Redis {
-    fn start(rig: &Rig) -> Result<Self> {
+    pub fn start(rig: &Rig) -> Result<Self> {
         let port = rig::free_port()?;
         let mut command = Command::new("redis-server");
         command.args(["--bind", "127.0.0.1", "--port", &port.to_string()]);
@@ -235,7 +235,7 @@ impl Redis {
         Ok(Self { port, readings: Cell::new(0), _process: process })
     }
 
-    fn proxy(&self, rig: &Rig, name: &str, variants: &[Variant], workers: Option<u32>) -> Result<Envoy> {
+    pub fn proxy(&self, rig: &Rig, name: &str, variants: &[Variant], workers: Option<u32>) -> Result<Envoy> {
         let setup = Setup { workers, redis_port: Some(self.port), ..Setup::default() };
         Envoy::start(rig, name, variants, setup)
     }

@@ -3,6 +3,7 @@
 mod calls;
 mod contention;
 mod cpu;
+mod events;
 mod fleet;
 mod keys;
 mod latency;
@@ -28,6 +29,7 @@ const DEFAULT: &[Section] = &[
     ("release", release::run),
     ("fleet", fleet::accuracy),
     ("fleet-cost", fleet::cost),
+    ("events", events::run),
     ("replay", replay::run),
 ];
 const ON_REQUEST: &[Section] = &[("profile", profile::run)];
