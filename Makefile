@@ -75,13 +75,14 @@ test-redis:
 test-external: build $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
 	$(PYTEST) $(EXTERNAL)
 
-test-old-envoy: build $(OLD_ENVOY) $(VENV)/dev.installed
-	ENVOY_BIN=$(OLD_ENVOY) $(PYTEST) tests/envoy --ignore $(EXTERNAL)
+# Of the external tests, only those of events depend on how Envoy buffers a request.
+test-old-envoy: build $(OLD_ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
+	ENVOY_BIN=$(OLD_ENVOY) $(PYTEST) $(wildcard tests/envoy/test_*.py) $(EXTERNAL)/test_events.py
 
 soak: SOAK_SECONDS ?= 600
 test-soak: SOAK_SECONDS := 30
 soak: ## Keep one Envoy under mixed load and faults, on loopback [SOAK_SECONDS=600]
-soak test-soak: $(MODULE) $(ENVOY) $(VENV)/dev.installed
+soak test-soak: $(MODULE) $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
 	SOAK_SECONDS=$(SOAK_SECONDS) $(VENV)/bin/pytest --capture no tests/envoy/soak/checks.py
 
 # Only src/filter has unsafe code, and it is not fuzzed. With no sanitizer, stable Rust will do.

@@ -17,14 +17,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness import Envoy, Listener, Upstream, statuses, wait_until
-from soak import traffic
+from harness import Envoy, Listener, Upstream, free_port, statuses, wait_until
+from harness.events import distant_redis, listener_for_events
+from harness.fleet import Store
+from soak import events, traffic
 from soak.traffic import Traffic, policy
 
 SECONDS = int(os.environ.get("SOAK_SECONDS", "600"))
 UPDATE_SECONDS = 3
 # Longer than any request here, and short enough that old listeners go during the run.
 DRAIN_SECONDS = 6
+STORE_RESTART_SECONDS = 13
 CLIENTS_PER_LIMIT = 4
 # How much memory may grow from the run's middle third to its last. A short run is still warming up, so it
 # can only show that memory is not running away.
@@ -36,8 +39,8 @@ pytestmark = pytest.mark.timeout(SECONDS + 180)
 
 
 class QuickDraining(Envoy):
-    def __init__(self, *args):
-        super().__init__(*args, workers=4)
+    def __init__(self, *args, **options):
+        super().__init__(*args, workers=4, **options)
         self._command += ["--drain-time-s", str(DRAIN_SECONDS)]
 
     def resident_mib(self):
@@ -69,9 +72,18 @@ def run_together(turns):
 
 
 @pytest.fixture(scope="module")
-def envoy(tmp_path_factory):
-    listener = Listener(policy(0), routes=traffic.ROUTES, manager={"access_log": []})
-    envoy = QuickDraining(tmp_path_factory.mktemp("soak"), listener, Upstream())
+def store(tmp_path_factory):
+    with Store(tmp_path_factory.mktemp("redis"), free_port()) as store:
+        store.start("--appendonly", "yes")
+        yield store
+
+
+@pytest.fixture(scope="module")
+def envoy(tmp_path_factory, store):
+    listener = Listener(policy(0), routes=traffic.ROUTES, **listener_for_events())
+    listener.manager["access_log"] = []
+    directory, clusters = tmp_path_factory.mktemp("soak"), [distant_redis(store.port)]
+    envoy = QuickDraining(directory, listener, Upstream(), clusters=clusters)
     try:
         envoy.launch()
         yield envoy
@@ -81,7 +93,7 @@ def envoy(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(envoy):
+def run(envoy, store):
     clients, resident, heap, updates = Traffic(envoy), [], [], []
 
     def update(_):
@@ -93,6 +105,8 @@ def run(envoy):
     run_together(
         [
             *calls * CLIENTS_PER_LIMIT,
+            *[(functools.partial(clients.webhooks.send, tool), 0.05) for tool in events.TOOLS],
+            (lambda _: store.start("--appendonly", "yes"), STORE_RESTART_SECONDS),
             (clients.flood, 0.1),
             (clients.send_malformed, 0.02),
             (update, UPDATE_SECONDS),
@@ -101,12 +115,16 @@ def run(envoy):
         ]
     )
     wait_until(lambda: not envoy.stat("http.main.downstream_rq_active"), "every stream to end")
+    wait_until(lambda: not store.client.keys("*:events:stream:*"), "every event to be delivered", timeout=90)
     entries = clients.entries()
     print(
         f"\n{SECONDS} s: {len(entries)} tracked requests, {clients.flooded} new keys, "
-        f"{clients.malformed} malformed requests, {len(updates)} updates"
+        f"{clients.malformed} malformed requests, {len(updates)} updates, "
+        f"{envoy.count('events_stored', 'events')} deferred events"
     )
-    return SimpleNamespace(entries=entries, resident=resident, heap=heap, updates=updates)
+    return SimpleNamespace(
+        entries=entries, resident=resident, heap=heap, updates=updates, webhooks=clients.webhooks
+    )
 
 
 def delivered(run, limit):
@@ -119,10 +137,11 @@ def test_no_vm_trapped_and_no_page_was_damaged(envoy, run):
 
 
 def test_the_load_reached_what_it_was_meant_to(envoy, run):
-    events = [("refused", limit) for limit in ["quota", "paced", "usage", "slots"]]
-    events += [("delayed", limit) for limit in ["paced", "usage", "gate"]]
-    events += [("gate_closed", "gate"), ("admitted", "odd"), ("abandoned", None)]
-    assert [event for event in events if not envoy.count(*event)] == []
+    stats = [("refused", limit) for limit in ["quota", "paced", "usage", "slots"]]
+    stats += [("delayed", limit) for limit in ["paced", "usage", "gate"]]
+    stats += [("gate_closed", "gate"), ("admitted", "odd"), ("abandoned", None)]
+    stats += [("events_stored", "events"), ("events_retried", "events")]
+    assert [stat for stat in stats if not envoy.count(*stat)] == []
     assert envoy.count("evicted", "flood") + envoy.count("overflowed", "flood") > 0
     assert {entry.manner for entry in run.entries if entry.arrivals} == {*traffic.MANNERS, "throttled"}
     assert len(run.updates) >= SECONDS / UPDATE_SECONDS / 3
@@ -139,6 +158,20 @@ def test_no_request_is_lost_or_sent_twice(run):
         else:
             # On a busy machine a stall's short timeout can come before the upstream has accepted.
             assert entry.status == 429 or (entry.manner, entry.status) == ("stall", 504), entry
+
+
+@pytest.mark.parametrize("tool", events.TOOLS)
+def test_every_acknowledged_event_arrives_whole_and_in_order_and_a_repeat_has_its_id(run, tool):
+    acknowledged, firsts = run.webhooks.acknowledged[tool], {}
+    for event in run.webhooks.accepted[tool]:
+        assert event.is_whole, event
+        assert (
+            firsts.setdefault(event.number, event) is event or firsts[event.number].id == event.id is not None
+        )
+    numbers = {event.number for event in acknowledged}
+    assert [event for event in firsts.values() if event.number in numbers] == acknowledged
+    assert any(event.id for event in acknowledged)
+    assert not run.webhooks.cut_short & set(firsts)
 
 
 @pytest.mark.parametrize("limit", ["quota", "usage"])

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from http.client import HTTPResponse
 
 from harness import DIRECT, RESET, Request, Response, by_path
+from harness.fleet import settings
 from harness.http2 import Http2
+from soak import events
 
 QUOTA = 10
 BURST, RATE = 3, 8
@@ -58,7 +60,10 @@ def policy(version, **fields):
         },
         "parked": {"bucket": {"capacity": 1, "every": "1h", "max_wait": "24h"}},
     }
-    return by_path({name: limit | {"label": f"{name}-{version}"} for name, limit in limits.items()}, **fields)
+    # Only the events depend on Redis, so that its restarts leave the other counts exact.
+    limits = {name: limit | {"scope": "local"} for name, limit in limits.items()} | {"events": events.LIMIT}
+    labelled = {name: limit | {"label": f"{name}-{version}"} for name, limit in limits.items()}
+    return by_path(labelled, fleet=settings(replicas=1), **fields)
 
 
 @dataclass
@@ -80,12 +85,14 @@ class Traffic:
 
     def __init__(self, envoy):
         self.envoy = envoy
-        self.ledger = {}
+        self.ledger, self.webhooks = {}, events.Webhooks(envoy)
         self.flooded = self.malformed = 0
         self._numbers = itertools.count()
         envoy.upstream.handler = self._answer
 
     async def _answer(self, arrival):
+        if "x-tool" in arrival.headers:
+            return self.webhooks.answer(arrival)
         entry = self.ledger[arrival.path]
         await asyncio.sleep({"stall": 10}.get(entry.manner, 0.05 if entry.limit == "slots" else 0))
         entry.answered_at = time.monotonic()
@@ -96,7 +103,8 @@ class Traffic:
     def entries(self):
         """The ledger, with each request's arrivals. Call it once, when the clients have stopped."""
         for arrival in self.envoy.upstream.arrivals:
-            self.ledger[arrival.path].arrivals.append(arrival)
+            if "x-tool" not in arrival.headers:
+                self.ledger[arrival.path].arrivals.append(arrival)
         return list(self.ledger.values())
 
     def call(self, limit, random):
