@@ -196,8 +196,19 @@ def test_headers_arrive_as_sent_and_the_routes_rewrite_is_skipped(proxy, tool, k
     for name in ["host", "x-twice", "x-bytes", "x-empty", "content-length", "x-forwarded-proto"]:
         assert late.headers.get_all(name) == direct.headers.get_all(name) is not None, name
     assert [late.headers.get_all(name) for name, _ in forged] == [[id], ["1"]]
-    assert late.headers["x-envoy-internal"] == "true"
+    assert (late.headers["x-envoy-internal"], late.headers["x-envoy-expected-rq-timeout-ms"]) == (
+        "true",
+        "3000",
+    )
     assert late.headers["x-forwarded-for"].startswith(direct.headers["x-forwarded-for"])
+
+
+def test_a_sender_that_expects_100_gets_its_202_in_place_of_a_long_refusal(proxy, tool, key):
+    tool.refusal = Response(429, {"retry-after": "1"}, b"x" * 3 * MIB)
+    assert [send(proxy, key, number, MIB, expect="100-continue").status for number in range(2)] == [202, 202]
+    tool.refusal = None
+    wait_for_all(proxy)
+    assert tool.numbers(key) == [0, 1]
 
 
 def test_grpc_and_a_route_with_no_cluster_wait_for_the_reset_as_other_calls_do(proxy, tool, key):
