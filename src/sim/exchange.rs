@@ -7,6 +7,10 @@ use crate::engine::{StreamId, Ticket, Verdict};
 use crate::units::{Span, Time};
 use crate::wire::Reply;
 
+/// The most that each buffer of an exchange keeps for the next one: so many bytes, and so many items.
+const SPARE_BYTES: usize = 512;
+const SPARE_ITEMS: usize = 16;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
     #[default]
@@ -64,13 +68,26 @@ impl Exchange {
     pub fn delay(&self) -> Option<Span> {
         self.sent.map(|sent| sent - self.arrived)
     }
+
+    /// Forgets all that it holds, and gives up what is large of its buffers.
+    fn empty(&mut self) {
+        (self.sent, self.decision, self.reply) = (None, None, None);
+        (self.lost_body, self.collects, self.removed) = (false, false, Vec::new());
+        self.rules.clear();
+        self.rules.shrink_to(SPARE_ITEMS);
+        self.attributes.empty(SPARE_ITEMS);
+        for fields in [&mut self.headers, &mut self.trailers, &mut self.state] {
+            fields.empty(SPARE_BYTES, SPARE_ITEMS);
+        }
+    }
 }
 
-/// The open exchanges. One that ends leaves its buffers to a later one.
+/// The open exchanges. One that ends leaves its small buffers to a later one.
 #[derive(Default)]
 pub(super) struct Exchanges {
     slots: Vec<Exchange>,
     open: BTreeMap<StreamId, usize>,
+    /// All but the last have been emptied.
     free: Vec<usize>,
     /// The slot that host calls act on.
     current: Option<usize>,
@@ -81,18 +98,13 @@ impl Exchanges {
     /// Opens an exchange and turns to it.
     pub fn open(&mut self, root: u64, attributes: &Properties, now: Time) -> StreamId {
         self.last_id = self.last_id.wrapping_add(1);
+        self.empty_last_closed();
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Exchange::default());
             self.slots.len() - 1
         });
         if let Some(it) = self.slots.get_mut(slot) {
             (it.id, it.root, it.stage, it.arrived) = (self.last_id, root, Stage::Waiting, now);
-            (it.sent, it.decision, it.reply) = (None, None, None);
-            (it.lost_body, it.collects) = (false, false);
-            it.rules.clear();
-            it.headers.clear();
-            it.state.clear();
-            it.removed.clear();
             it.attributes.copy(attributes);
         }
         self.open.insert(self.last_id, slot);
@@ -100,9 +112,14 @@ impl Exchanges {
         self.last_id
     }
 
-    /// The exchange stays the current one until another is opened or selected.
+    /// The exchange stays the current one until another is opened, selected or closed.
     pub fn close(&mut self, id: StreamId) {
+        self.empty_last_closed();
         self.free.extend(self.open.remove(&id));
+    }
+
+    fn empty_last_closed(&mut self) {
+        self.free.last().and_then(|slot| self.slots.get_mut(*slot)).into_iter().for_each(Exchange::empty);
     }
 
     pub fn select(&mut self, id: StreamId) -> Option<&mut Exchange> {
@@ -129,5 +146,33 @@ impl Exchanges {
     pub fn strand(&mut self, root: u64) {
         let unanswered = |it: &&mut Exchange| it.root == root && matches!(it.stage, Stage::Waiting | Stage::Sent);
         self.slots.iter_mut().filter(unanswered).for_each(|it| it.stage = Stage::Stranded);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::Property;
+
+    #[test]
+    fn of_the_exchanges_that_have_ended_only_the_last_keeps_what_is_large() {
+        let (mut all, mut attributes, large) = (Exchanges::default(), Properties::default(), "x".repeat(10_000));
+        attributes.add(Property::dotted("large"), large.as_str());
+        let ids = [(); 3].map(|()| all.open(1, &attributes, Time::ZERO));
+        for id in ids {
+            let it = all.select(id).unwrap();
+            it.rules.extend(0..1_000);
+            it.headers.add("large", &large);
+            all.close(id);
+            assert_eq!(all.current().unwrap().headers.text("large"), Some(&*large));
+        }
+        let large_parts = |all: &Exchanges| {
+            let parts =
+                |it: &Exchange| [it.rules.capacity() > 100, it.headers.capacity() > 1_000, it.attributes == attributes];
+            all.slots.iter().flat_map(parts).filter(|is_large| *is_large).count()
+        };
+        assert_eq!(large_parts(&all), 3);
+        all.open(1, &Properties::default(), Time::ZERO);
+        assert_eq!(large_parts(&all), 0);
     }
 }

@@ -35,6 +35,18 @@ impl Fields {
         self.bounds.clear();
     }
 
+    /// Clears it, and keeps room for no more than so many bytes and fields.
+    pub(super) fn empty(&mut self, bytes: usize, fields: usize) {
+        self.clear();
+        self.bytes.shrink_to(bytes);
+        self.bounds.shrink_to(fields);
+    }
+
+    #[cfg(test)]
+    pub(super) fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
     /// The first value.
     pub fn get(&self, name: impl AsRef<[u8]>) -> Option<&[u8]> {
         self.iter().find(|(own, _)| *own == name.as_ref()).map(|(_, value)| value)

@@ -50,6 +50,12 @@ impl Properties {
         self.0.clear();
     }
 
+    /// Clears it, and keeps room for no more than so many.
+    pub(super) fn empty(&mut self, most: usize) {
+        self.clear();
+        self.0.shrink_to(most);
+    }
+
     /// Becomes a copy of `other`, in the list that it already has.
     pub(super) fn copy(&mut self, other: &Self) {
         self.0.clone_from(&other.0);
