@@ -50,6 +50,7 @@ pub enum News {
 }
 
 struct Flight {
+    /// Those that have had no answer yet.
     streams: Vec<StreamId>,
     reports: usize,
     /// The number of queues that it asked for.
@@ -111,8 +112,8 @@ impl Client {
     pub fn push(&mut self, order: Order, held: Option<Held>) {
         if self.outage.is_none_or(|(failures, _)| failures < 2) && self.orders.len() < MOST_ORDERS {
             self.orders.push_back((order, held));
-        } else {
-            self.news.extend(order.stream.map(|stream| News::Answer(stream, Answer::Unreachable)));
+        } else if let Some(stream) = order.stream {
+            self.news.push_back(News::Answer(stream, Answer::Unreachable));
         }
     }
 
@@ -173,38 +174,31 @@ impl Client {
             return Some(call);
         }
         self.serial += 1;
-        let (mut orders, mut bytes) = (Vec::new(), 0);
-        while orders.len() < BATCH
+        // Reports go first, so that a queue which has just been emptied is seen to be.
+        let (mut all, mut streams, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let (reports, (queues, room)) = (self.courier.orders(&mut all, now), self.courier.room());
+        let most = all.len() + BATCH;
+        while all.len() < most
             && bytes < BATCH_BYTES
             && let Some((order, _)) = self.orders.pop_front()
         {
             bytes += order.parcel.len() as u64;
-            orders.push(order);
+            streams.extend(order.stream);
+            all.push(order);
         }
-        // Reports go first, so that a queue which has just been emptied is seen to be.
-        let mut all = Vec::new();
-        let (reports, (queues, room)) = (self.courier.orders(&mut all, now), self.courier.room());
-        // The first queues get the room in a reply, so they take turns at being first.
-        if let Some(fetches) = all.get_mut(reports..).filter(|fetches| !fetches.is_empty()) {
-            fetches.rotate_left((self.serial % fetches.len() as u64) as usize);
-        }
-        let streams = orders.iter().filter_map(|order| order.stream).collect();
-        all.append(&mut orders);
         let looks = std::mem::take(&mut self.is_behind);
-        if looks {
-            let limits = self.policy.limits.iter();
-            all.extend(limits.filter_map(|limit| Some(Order::totals(&limit.name, limit.defer.as_ref()?.keep))));
-            all.extend([Order::sweep(), Order::claim(queues.min(CLAIM))]);
-        }
         let claim = if looks { queues.min(CLAIM) } else { 0 };
+        if looks {
+            for limit in &self.policy.limits {
+                limit.defer.iter().for_each(|defer| all.push(Order::totals(&limit.name, defer.keep)));
+            }
+            all.push(Order::sweep());
+            all.push(Order::claim(claim));
+        }
         self.in_flight = Some(Flight { streams, reports, claim, remainder: None });
-        let numbers: Vec<Vec<u8>> = all.iter().map(Order::numbers).collect();
         let header = doubles(&[self.number, room.min(self.reply_bytes), self.serial]);
         let mut arguments = vec![header.as_slice()];
-        for (order, numbers) in all.iter().zip(&numbers) {
-            arguments.push(numbers);
-            arguments.extend(order.texts());
-        }
+        all.iter().for_each(|order| arguments.extend_from_slice(&order.arguments()));
         Some(fleet::eval(SCRIPT, &self.login, &[fleet::key(&self.policy.namespace, "events:due")], &arguments))
     }
 
@@ -229,13 +223,21 @@ impl Client {
         };
         let rows = reply.and_then(|rows| Reader(rows).rest(Row::read).ok_or_else(|| fleet::MALFORMED.into()));
         match rows {
-            Ok(rows) => self.take_in(rows, &flight, now),
-            Err(error) => self.fail(flight.streams, &error, now),
+            Ok(rows) => self.take_in(rows, &mut flight, now),
+            Err(error) => {
+                self.fail(&error, now);
+                while let Some((order, _)) = self.orders.pop_front() {
+                    flight.streams.extend(order.stream);
+                }
+            }
+        }
+        // An order that failed is never given again. Its sender is refused, and tries again itself.
+        for stream in flight.streams {
+            self.news.push_back(News::Answer(stream, Answer::Unreachable));
         }
     }
 
-    /// An order that failed is never given again. Its sender is refused, and tries again itself.
-    fn fail(&mut self, streams: Vec<StreamId>, error: &str, now: Time) {
+    fn fail(&mut self, error: &str, now: Time) {
         let failures = self.outage.map_or(1, |(failures, _)| failures.saturating_add(1));
         // One failure may be chance.
         self.outage = Some((failures, if failures == 1 { now } else { now + POLL_GAP }));
@@ -244,16 +246,18 @@ impl Client {
             log::error!("tidegate: events cannot be stored or delivered: namespace={}: {error}", self.policy.namespace);
         }
         self.courier.halt();
-        let queued = self.orders.drain(..).filter_map(|(order, _)| order.stream);
-        self.news.extend(streams.into_iter().chain(queued).map(|stream| News::Answer(stream, Answer::Unreachable)));
     }
 
-    fn take_in(&mut self, rows: Vec<Row<'_>>, flight: &Flight, now: Time) {
+    fn take_in(&mut self, rows: Vec<Row<'_>>, flight: &mut Flight, now: Time) {
         self.outage = None;
         self.courier.confirmed(flight.reports);
         let (mut entries, mut claimed) = (Vec::new(), 0);
         for row in rows {
-            let mut answer = |stream, answer| self.news.push_back(News::Answer(stream, answer));
+            let mut answer = |stream, answer| {
+                if let Some(position) = flight.streams.iter().position(|own| *own == stream) {
+                    self.news.push_back(News::Answer(flight.streams.remove(position), answer));
+                }
+            };
             match row {
                 Row::Asked { stream, has_events } => answer(stream, Answer::HasEvents(has_events)),
                 Row::Stored { stream, id, result: 0, wait } => answer(stream, Answer::Stored(id, wait)),

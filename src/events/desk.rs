@@ -1,7 +1,6 @@
 //! The bound on the memory that one worker gives to events on their way in. No key takes over half of it.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use crate::units::Fingerprint;
@@ -9,12 +8,12 @@ use crate::units::Fingerprint;
 const USUAL: u64 = 32 << 20;
 /// What an event takes besides its own bytes.
 const OVERHEAD: u64 = 1_024;
-/// No key has this fingerprint.
-const TOTAL: Fingerprint = Fingerprint(0);
 
 pub struct Desk {
     most: u64,
-    held: RefCell<BTreeMap<Fingerprint, u64>>,
+    /// The bytes of each key that has any, in the order of the keys.
+    held: RefCell<Vec<(u64, u64)>>,
+    total: Cell<u64>,
 }
 
 /// One event's part of the desk, until it is dropped.
@@ -26,7 +25,7 @@ pub struct Held {
 
 impl Desk {
     pub fn new(largest_body: u64) -> Rc<Self> {
-        Rc::new(Self { most: USUAL.max(4 * largest_body), held: RefCell::default() })
+        Rc::new(Self { most: USUAL.max(4 * largest_body), held: RefCell::default(), total: Cell::new(0) })
     }
 }
 
@@ -42,18 +41,20 @@ impl Held {
 
     fn set(&mut self, bytes: u64) -> bool {
         let Ok(mut held) = self.desk.held.try_borrow_mut() else { return false };
-        let after = |key| (key, held.get(&key).copied().unwrap_or(0).saturating_sub(self.bytes) + bytes);
-        let (total, own) = (after(TOTAL), after(self.key));
-        if total.1 > self.desk.most || own.1 > self.desk.most / 2 {
+        let place = held.partition_point(|(key, _)| *key < self.key.0);
+        let before = held.get(place).filter(|(key, _)| *key == self.key.0).map(|(_, sum)| *sum);
+        let [total, own] =
+            [self.desk.total.get(), before.unwrap_or(0)].map(|sum| sum.saturating_sub(self.bytes) + bytes);
+        if total > self.desk.most || own > self.desk.most / 2 {
             return false;
         }
-        for (key, sum) in [total, own] {
-            if sum > 0 {
-                held.insert(key, sum)
-            } else {
-                held.remove(&key)
-            };
+        match held.get_mut(place).filter(|_| before.is_some()) {
+            Some((_, sum)) if own > 0 => *sum = own,
+            Some(_) => drop(held.remove(place)),
+            None if own > 0 => held.insert(place, (self.key.0, own)),
+            None => {}
         }
+        self.desk.total.set(total);
         self.bytes = bytes;
         true
     }

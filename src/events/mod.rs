@@ -7,7 +7,9 @@ mod courier;
 mod desk;
 mod orders;
 mod parcel;
-mod remainder;
+pub(crate) mod remainder;
+#[cfg(test)]
+mod tests;
 
 pub use client::{Answer, Client, News};
 pub use courier::{Courier, Fate, Fetched};

@@ -7,10 +7,10 @@ use crate::units::{Fingerprint, Secret, Span, StreamId};
 pub const SCRIPT: &str = include_str!("script.lua");
 
 /// The events of one key of one limit. It goes by the limit's name alone, so that no other change to a policy strands it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Queue {
-    pub limit: String,
     pub key: Fingerprint,
+    pub limit: String,
 }
 
 impl Queue {
@@ -59,7 +59,8 @@ pub struct Listing {
 pub struct Order {
     /// The request that waits for its answer.
     pub(super) stream: Option<StreamId>,
-    numbers: Vec<u64>,
+    /// As the script reads them.
+    numbers: Vec<u8>,
     name: String,
     id: String,
     label: Vec<u8>,
@@ -68,7 +69,7 @@ pub struct Order {
 
 impl Order {
     fn new(code: u64, stream: Option<StreamId>, numbers: &[u64], name: String) -> Self {
-        let numbers = [code].into_iter().chain(stream.map(u64::from)).chain(numbers.iter().copied()).collect();
+        let numbers = [doubles(&[code]), doubles(stream.map(u64::from).as_slice()), doubles(numbers)].concat();
         Self { stream, numbers, name, ..Self::default() }
     }
 
@@ -132,17 +133,16 @@ impl Order {
         Self::new(11, None, &[wait.0], queue.name())
     }
 
-    pub(super) fn numbers(&self) -> Vec<u8> {
-        doubles(&self.numbers)
-    }
-
-    pub(super) fn texts(&self) -> [&[u8]; 4] {
-        [self.name.as_bytes(), self.id.as_bytes(), &self.label, &self.parcel]
+    pub(super) fn arguments(&self) -> [&[u8]; 5] {
+        [&self.numbers, self.name.as_bytes(), self.id.as_bytes(), &self.label, &self.parcel]
     }
 }
 
+/// The script takes no number that a double cannot hold exactly.
 pub(super) fn doubles(numbers: &[u64]) -> Vec<u8> {
-    numbers.iter().flat_map(|number| (*number as f64).to_le_bytes()).collect()
+    let mut out = Vec::new();
+    numbers.iter().for_each(|number| out.extend_from_slice(&((*number).min((1 << 53) - 1) as f64).to_le_bytes()));
+    out
 }
 
 /// What the store knows of an event.
@@ -213,7 +213,7 @@ impl<'a> Row<'a> {
             input.0.split_off(..length)
         };
         let ([code, a, b, c, d, e], name, id, sealed) = (numbers, text()?, text()?, text()?);
-        // An entry that something else put in a stream has no id. It cannot be opened, and so fails.
+        // Most rows are about no event.
         let (stream, queue, id) = (a as StreamId, Queue::read(name)?, EventId::parse(id).unwrap_or_default());
         let entry =
             |queue| Entry { queue, id, label: sealed.into(), age: Span(b), attempts: c, status: d, failed: e == 1 };

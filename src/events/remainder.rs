@@ -7,9 +7,9 @@
 use crate::fleet::{self, Login};
 
 /// The script keeps a copy of a reply that is longer than this.
-const LONG: usize = 16 << 10;
+pub const LONG: usize = 16 << 10;
 /// The copy begins with the number of its call, so that a call which Redis runs late cannot pass for a later one.
-const SCRIPT: &str = "if redis.call('GETRANGE', KEYS[1], 0, 7) ~= ARGV[1] then return '' end \
+pub const SCRIPT: &str = "if redis.call('GETRANGE', KEYS[1], 0, 7) ~= ARGV[1] then return '' end \
     return redis.call('GETRANGE', KEYS[1], ARGV[2], ARGV[3])";
 
 pub struct Remainder {

@@ -56,7 +56,7 @@ impl Defer {
             keep,
             max_body: count("max_body", spec.max_body, usual.max_body, LARGEST_BODY)?,
             max_events: count("max_events", spec.max_events, usual.max_events, 100_000_000)?,
-            max_bytes: count("max_bytes", spec.max_bytes, usual.max_bytes, 1 << 40)?,
+            max_bytes: count("max_bytes", spec.max_bytes, usual.max_bytes, 10_000_000_000)?,
             max_attempts: count("max_attempts", spec.max_attempts, usual.max_attempts, 10_000)?,
         }))
     }

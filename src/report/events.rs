@@ -61,7 +61,9 @@ impl Reporter {
     pub fn event_failed(&mut self, (queue, id): (&Queue, EventId), claim: Option<&Claim>, failure: Failure, now: Time) {
         let cause = match failure {
             Failure::Answered { attempts, status } => format!(" attempts={attempts} last_status={status}"),
-            Failure::Unreadable => ": it cannot be opened with this fleet's secret".into(),
+            Failure::Unreadable => {
+                ": it cannot be opened with this fleet's secret, or the store has lost its contents".into()
+            }
         };
         log::error!("tidegate: event failed: {}{cause}", self.describe(queue, id));
         self.count_event(&queue.limit, EventStat::Failed);

@@ -6,6 +6,7 @@ mod buckets;
 mod clocks;
 mod concurrency;
 mod cost;
+mod events;
 mod fleet;
 mod gates;
 mod hand_made;

@@ -1,5 +1,6 @@
 //! The policy format: what it accepts, what that means, and how it refuses the rest.
 
+mod defer;
 mod errors;
 mod forms;
 mod paths;

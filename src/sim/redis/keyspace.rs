@@ -2,20 +2,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::lasting::Lasting;
 use crate::units::{Span, Time};
 
 /// No key lives longer.
 pub const LONGEST: Span = Span(400_000_000_000_000);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Keyspace {
     now: Time,
     /// Each value comes with the last millisecond of its life.
     rows: BTreeMap<Vec<u8>, (Vec<u64>, u64)>,
     sets: BTreeMap<Vec<u8>, (SortedSet, u64)>,
+    pub lasting: Lasting,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SortedSet {
     scores: BTreeMap<Vec<u8>, u64>,
     order: BTreeSet<(u64, Vec<u8>)>,
@@ -29,6 +31,7 @@ impl Keyspace {
     pub fn set_clock(&mut self, now: Time) {
         self.now = now;
         self.rows.retain(|_, (_, expiry)| *expiry >= now.0 / 1_000);
+        self.lasting.replies.retain(|_, (_, last)| *last >= now.0);
         self.sets.retain(|_, (_, expiry)| *expiry >= now.0 / 1_000);
     }
 
@@ -38,7 +41,7 @@ impl Keyspace {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &[u8]> {
-        self.rows.keys().chain(self.sets.keys()).map(Vec::as_slice)
+        self.rows.keys().chain(self.sets.keys()).map(Vec::as_slice).chain(self.lasting.names())
     }
 
     /// Empty if the key is missing.

@@ -2,7 +2,9 @@
 //! `tests/redis` holds it to that byte for byte.
 
 mod buckets;
+mod events;
 mod keyspace;
+mod lasting;
 mod limits;
 
 use std::collections::BTreeMap;
@@ -16,7 +18,11 @@ use crate::units::Time;
 type Script = fn(&mut Keyspace, &[&[u8]], &[&[u8]]) -> Option<Vec<u8>>;
 
 /// Each script's text, and what stands in for it.
-const SCRIPTS: &[(&str, Script)] = &[(include_str!("../../fleet/script.lua"), limits::run)];
+const SCRIPTS: &[(&str, Script)] = &[
+    (include_str!("../../fleet/script.lua"), limits::run),
+    (crate::events::SCRIPT, events::run),
+    (crate::events::remainder::SCRIPT, events::read_on),
+];
 
 const DEFAULT_USER: &[u8] = b"default";
 /// Redis hangs up on a longer command from a client that has not logged in.
@@ -24,7 +30,8 @@ const MOST_PARTS_BEFORE_LOGIN: usize = 10;
 const NO_PASSWORD: &str = "-ERR AUTH <password> called without any password configured for the default user. \
                            Are you sure your configuration is correct?";
 
-#[derive(Default)]
+/// A clone is a snapshot, such as a restart goes back to.
+#[derive(Clone, Default)]
 pub struct Redis {
     keyspace: Keyspace,
     passwords: BTreeMap<Vec<u8>, Vec<u8>>,
@@ -39,6 +46,16 @@ impl Redis {
     /// Loses every key, as `FLUSHALL` or a restart without persistence does.
     pub fn flush(&mut self) {
         self.keyspace = Keyspace::default();
+    }
+
+    /// Loses one of the keys that hold events, as eviction does.
+    pub fn evict(&mut self, key: &str) {
+        self.keyspace.lasting.evict(key);
+    }
+
+    /// Puts it past `maxmemory`, or back under. Only the script for events heeds this.
+    pub fn set_full(&mut self, is_full: bool) {
+        self.keyspace.lasting.is_full = is_full;
     }
 
     /// The names of the keys that were alive at the last call.

@@ -86,3 +86,16 @@ fn requests_are_served_after_a_damaged_reply_from_redis() {
     assert!(ids.iter().all(|id| proxy.exchange(*id).unwrap().sent.is_some()), "the sound reply admits them all");
     survives(&targets::REDIS, 1_000);
 }
+
+#[test]
+fn a_damaged_parcel_is_refused_or_read_as_it_is() {
+    survives(&targets::PARCEL, 10_000);
+}
+
+#[test]
+fn no_damaged_reply_about_events_strands_a_request_or_acknowledges_one() {
+    let (proxy, ids) = targets::events_after(&(targets::EVENTS.seeds)()[0]);
+    assert_eq!(ids.map(|id| proxy.exchange(id).unwrap().status()), [None, Some(200)]);
+    assert!(proxy.calls().iter().any(|call| call.body == b"a body"), "the sound reply has an event delivered");
+    survives(&targets::EVENTS, 1_500);
+}

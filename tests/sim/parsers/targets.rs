@@ -5,11 +5,12 @@ use std::rc::Rc;
 use serde_json::Value;
 use tidegate::classify::attribute::{self, Attribute};
 use tidegate::engine::StreamId;
+use tidegate::events::{Draft, EventId, Parcel, Queue, Seal};
 use tidegate::filter::{attributes, pairs};
 use tidegate::fleet::{Answer, resp};
 use tidegate::policy::{Kind, NormalPath, Policy};
 use tidegate::sim::{Fields, Memory, Options, Properties, Property, Proxy, Request, Response, Stage};
-use tidegate::units::Span;
+use tidegate::units::{Fingerprint, Span};
 
 pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
@@ -61,6 +62,7 @@ x-ms-ratelimit-remaining-resource A;7
 
 thread_local! {
     static GOLDEN: Rc<Policy> = Policy::load(GOLDEN_POLICY).unwrap().into();
+    static GOLDEN_EVENTS: Rc<Policy> = Policy::load(include_bytes!("../../golden/0.2/events-policy.json")).unwrap().into();
     static GOLDEN_FLEET: Rc<Policy> = Policy::load(include_bytes!("../../golden/0.1/fleet-policy.json")).unwrap().into();
 }
 
@@ -239,6 +241,73 @@ pub const REDIS: Target = Target {
                 play(&mut proxy, &exchange_text(path));
             }
             assert_eq!(proxy.stat("tidegate.golden.waiting"), Some(0));
+        }
+    },
+};
+
+fn parcel() -> Vec<u8> {
+    let mut draft = Draft::new(b"hooks", Some(0), &[(b":method", b"POST"), (b":path", b"/"), (b"x-empty", b"")]);
+    draft.add(b"a body", 6);
+    draft.finish()
+}
+
+/// What can be read as an event is written as the same bytes again.
+pub const PARCEL: Target = Target {
+    seeds: || vec![parcel()],
+    check: |bytes| {
+        let Some(Parcel { cluster, variant, headers, body }) = Parcel::read(bytes) else { return };
+        let mut draft = Draft::new(cluster.as_bytes(), variant, &headers);
+        draft.add(body, body.len());
+        assert!(bytes.starts_with(&draft.finish()));
+    },
+};
+
+/// A worker whose first call about events has had this reply. It was for an event, and for the list of them.
+pub fn events_after(reply: &[u8]) -> (Proxy, [StreamId; 2]) {
+    let mut options = Options::default();
+    options.environment.add("SECRET", "sixteen bytes or more");
+    let mut proxy = Proxy::new(GOLDEN_EVENTS.with(Rc::clone), options).unwrap();
+    let mut event = Request::new("POST", "/").header("x-tool", "ann");
+    event.attributes.set(Attribute::ClusterName, "hooks");
+    let list = Request::new("GET", "/.tidegate/events?limit=a").header("authorization", "Bearer token");
+    let ids = [event, list].map(|request| proxy.send(0, &request));
+    proxy.advance(Span::millis(2));
+    let call = proxy.calls().into_iter().find(|call| call.body.windows(10).any(|name| name == b"events:due"));
+    proxy.answer_call(call.unwrap().token, Some(200), reply);
+    (proxy, ids)
+}
+
+/// Whatever Redis says of events, each request is answered or let go, and none gets 202 without having been stored.
+pub const EVENTS: Target = Target {
+    seeds: || {
+        let (queue, id) = (Queue { limit: "a".into(), key: Fingerprint(7) }, EventId([1; 16]));
+        let sealed = Seal::new(b"sixteen bytes or more").close(&queue, id, Seal::PARCEL, parcel()).unwrap();
+        let row = |numbers: [u64; 6]| {
+            let (id, double) = (id.text(), |number: u64| (number as f64).to_le_bytes());
+            let name = if numbers[0] == 6 { "a" } else { "a:0000000000000007" };
+            let texts = [name.as_bytes(), id.as_bytes(), if numbers[0] == 12 { &sealed } else { b"" }];
+            [numbers.map(double).concat(), texts.map(|text| [&double(text.len() as u64), text].concat()).concat()]
+                .concat()
+        };
+        // Asked, listed, found, totals, overdue, claimed, synced, an event, and stored for a stream that did not ask.
+        let rows =
+            [[1, 1, 0], [8, 2, 5], [13, 2, 1], [6, 1, 0], [7, 0, 0], [5, 0, 0], [4, 1, 0], [12, 9, 1], [2, 3, 0]];
+        let rows = rows.map(|[code, a, b]| row([code, a, b, 2, 500, 1])).concat();
+        vec![bulk(&rows), rows, [b"$20000\r\n".as_slice(), &[0; 99]].concat()]
+    },
+    check: |bytes| {
+        for reply in [bytes, &bulk(bytes)] {
+            let (mut proxy, ids) = events_after(reply);
+            for _ in 0..4 {
+                proxy.advance(Span::millis(30));
+                for call in proxy.calls() {
+                    proxy.answer_call(call.token, Some(500), &[]);
+                }
+            }
+            for id in ids {
+                let exchange = proxy.end(id).unwrap();
+                assert!(exchange.stage != Stage::Waiting && exchange.status() != Some(202));
+            }
         }
     },
 };

@@ -1,0 +1,170 @@
+//! Proxies that die, policies that change, and a store that forgets. No event that got 202 is lost silently.
+
+use serde_json::json;
+use tidegate::sim::Redis;
+
+use super::record::logged;
+use super::rig::{Fate, PREFIX, Rig, SECRET, Store, event, policy};
+use super::{rigs, storm, with};
+
+#[test]
+fn a_proxy_may_die_at_any_moment_of_storing() {
+    for (millis, mut rig) in (0..6).flat_map(|millis| rigs(&policy(json!({}))).map(move |rig| (millis, rig))) {
+        rig.backlog(2, &["a"], 2);
+        rig.run(600);
+        rig.open(0, event("a"), "unanswered");
+        rig.run(millis);
+        rig.replace(0);
+        assert_eq!(rig.post("a", "a2").status(), Some(202));
+        rig.drain(4);
+        assert_eq!(rig.assert_kept_in_order(), 0);
+    }
+}
+
+#[test]
+fn when_all_proxies_die_while_delivering_new_ones_go_on_without_traffic_and_repeat_little() {
+    let mut repeats = 0;
+    for mut rig in rigs(&policy(json!({}))) {
+        rig.backlog(2, &["a", "b"], 30);
+        for taken in [7, 25, 40] {
+            rig.until(8, |rig| rig.taken().len() >= taken);
+            (0..2).for_each(|proxy| rig.replace(proxy));
+        }
+        rig.drain(8);
+        repeats += rig.assert_kept_in_order();
+    }
+    // Each of the nine deaths repeats the event in flight, and at most two more for each key.
+    assert!((9..=9 * 6).contains(&repeats), "{repeats}");
+}
+
+#[test]
+fn a_store_that_restarts_with_all_its_data_repeats_nothing() {
+    for mut rig in rigs(&policy(json!({}))) {
+        rig.backlog(2, &["a", "b"], 30);
+        rig.until(4, |rig| rig.taken().len() >= 20);
+        rig.fates = vec![Fate::Outage];
+        rig.run(2_000);
+        assert!(rig.taken().len() < 30, "nothing goes while the store cannot be told");
+        rig.fates = vec![Fate::Answered];
+        rig.drain(3);
+        assert_eq!(rig.assert_kept_in_order(), 0);
+    }
+}
+
+#[test]
+fn a_store_that_forgets_its_last_moments_has_those_events_delivered_again() {
+    for mut rig in rigs(&policy(json!({}))) {
+        rig.backlog(2, &["a"], 40);
+        rig.until(4, |rig| rig.taken().len() >= 5);
+        let on_disk = rig.store.clone();
+        rig.run(400);
+        rig.store = on_disk;
+        rig.drain(3);
+        assert!(rig.assert_kept_in_order() >= 15);
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_is_read_on_and_one_whose_rest_is_lost_is_fetched_again() {
+    for fates in [vec![Fate::Cut], [vec![Fate::Cut; 5], vec![Fate::Outage]].concat()] {
+        let mut rig = rigs(&policy(json!({}))).next().unwrap();
+        rig.throttle(2);
+        (0..6).for_each(|number| assert_eq!(rig.post("a", &number.to_string().repeat(30_000)).status(), Some(202)));
+        rig.fates = fates;
+        rig.drain(30);
+        assert_eq!(rig.assert_kept_in_order(), 0);
+    }
+}
+
+#[test]
+fn events_outlast_any_change_to_their_limit() {
+    let usual = policy(json!({}));
+    let [mut rekeyed, mut renamed, mut shadow] = [(); 3].map(|()| usual.clone());
+    rekeyed["limits"]["a"]["key"] = json!(["path"]);
+    renamed["limits"] = json!({"b": usual["limits"]["a"]});
+    shadow["mode"] = json!("shadow");
+    for changed in [with(usual.clone(), "release_rate", 20), policy(json!({"max_events": 1})), rekeyed, renamed, shadow]
+    {
+        let mut rig = rigs(&usual).next().unwrap();
+        rig.backlog(2, &["a", "b"], 20);
+        rig.until(4, |rig| rig.taken().len() >= 10);
+        rig.update(&changed);
+        rig.drain(8);
+        rig.assert_kept_in_order();
+    }
+}
+
+#[test]
+fn under_a_wrong_secret_events_fail_and_under_the_right_one_they_can_be_retried() {
+    for mut rig in rigs(&policy(json!({}))) {
+        rig.backlog(2, &["a"], 3);
+        rig.secret = "the secret of some other fleet";
+        (0..2).for_each(|proxy| rig.replace(proxy));
+        rig.run(4_000);
+        assert_eq!((rig.taken().len(), logged(&["event failed", "cannot be opened"])), (0, 3));
+        assert_eq!(rig.operate("GET", "events?limit=a").1["failed"], 3);
+        assert!(rig.alerts.contains("TidegateEventFailed"));
+        rig.secret = SECRET;
+        (0..2).for_each(|proxy| rig.replace(proxy));
+        for promise in rig.promises.clone() {
+            assert_eq!(rig.operate("POST", &format!("events/retry?limit=a&id={}", promise.id)).0, 200);
+        }
+        rig.drain(2);
+        assert_eq!(rig.assert_kept_in_order(), 0);
+    }
+}
+
+#[test]
+fn events_are_delivered_whichever_other_key_than_their_stream_is_lost() {
+    for (name, taken) in
+        ["due", "leases", "limits", "notes", "deferred:a"].into_iter().flat_map(|it| [(it, 0), (it, 5)])
+    {
+        println!("{name} is lost after {taken}");
+        let mut rig = rigs(&policy(json!({}))).next().unwrap();
+        rig.backlog(2, &["a", "b"], 15);
+        rig.until(4, |rig| rig.taken().len() >= taken);
+        rig.store.lose(&[PREFIX, name].concat());
+        assert_eq!(rig.post("a", "last").status(), Some(202));
+        rig.drain(10);
+        rig.assert_kept_in_order();
+    }
+}
+
+#[test]
+fn the_events_of_a_stream_that_is_lost_fail_and_the_others_are_delivered() {
+    for mut rig in rigs(&policy(json!({}))) {
+        rig.backlog(2, &["a", "b"], 15);
+        storm::lose_key(&mut rig, |key| key.contains(":stream:"));
+        rig.run(12_000);
+        assert_eq!((rig.taken().len(), logged(&["event failed"])), (15, 15));
+        rig.assert_none_lost_silently();
+    }
+}
+
+#[test]
+fn through_a_storm_of_faults_every_event_arrives_in_order_and_the_store_ends_empty() {
+    let (defer, mut kept, mut repeats) = (json!({"max_attempts": 100}), 0, 0);
+    for seed in 0..8 {
+        let mut rig = Rig::new(Redis::default(), &policy(defer.clone()), seed);
+        storm::blow(&mut rig, 48, |rig| storm::mild(rig, &defer));
+        rig.drain(120);
+        (kept, repeats) = (kept + rig.promises.len(), repeats + rig.assert_kept_in_order());
+        assert_eq!(logged(&["event failed"]), 0);
+    }
+    assert!(kept > 500 && repeats > 10, "{kept} {repeats}");
+}
+
+#[test]
+fn through_a_worse_one_every_event_arrives_or_is_logged_and_the_store_ends_empty() {
+    let (defer, mut ends) = (json!({"max_attempts": 2, "max_events": 60, "keep": "20s"}), [0; 4]);
+    for seed in 0..8 {
+        let mut rig = Rig::new(Redis::default(), &policy(defer.clone()), seed);
+        storm::blow(&mut rig, 48, |rig| storm::harsh(rig, &defer));
+        rig.drain(30);
+        rig.assert_none_lost_silently();
+        for (count, end) in ends.iter_mut().zip(["failed", "expired", "dropped", "retried"]) {
+            *count += logged(&[&format!("event {end}")]);
+        }
+    }
+    assert!(ends.iter().all(|count| *count > 5), "{ends:?}");
+}
