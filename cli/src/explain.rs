@@ -9,10 +9,11 @@ use serde::Serialize;
 use serde_json::Value;
 use tidegate::classify::attribute::Attribute;
 use tidegate::engine::Charge;
-use tidegate::policy::{FilterState, Kind, Policy};
+use tidegate::policy::{FilterState, Kind, Limit, Policy};
 use tidegate::report::outcome_stat;
 use tidegate::sim::{Exchange, Property, Proxy, Request, Response, Stage};
 use tidegate::units::{Span, Time};
+use tidegate::wire;
 use url::Position::{AfterPort, AfterQuery, BeforeHost, BeforePath};
 use url::Url;
 
@@ -100,6 +101,8 @@ struct Explanation {
     limits: Vec<Applied>,
     /// Named by those rules, and lifted by an override or skipped for a missing key.
     not_applied: Vec<String>,
+    /// The gate that would store the request as an event, if it were closed.
+    deferral: Option<Deferral>,
     /// As in filter state, or `answered` for the status page and `usage_path`.
     outcome: String,
     delay_seconds: f64,
@@ -107,6 +110,13 @@ struct Explanation {
     status: Option<u16>,
     headers: serde_json::Map<String, Value>,
     body: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Deferral {
+    limit: String,
+    max_body: u64,
+    keep: String,
 }
 
 #[derive(Serialize)]
@@ -153,7 +163,7 @@ pub fn run(options: &Options) -> anyhow::Result<Report> {
     let now = Time::ZERO + Span::secs(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs());
     let mut proxy = offline::proxy(policy.clone(), now)?;
     let exchange = send(&mut proxy, &request, options.repeat).context("the simulated proxy lost the request")?;
-    let explanation = Explanation::new(&policy, &exchange);
+    let explanation = Explanation::new(&policy, &request, &exchange);
     Ok(if options.json { Report::json(&explanation, true) } else { Report::text(explanation.text(), true) })
 }
 
@@ -178,7 +188,7 @@ impl Applied {
         let limit = &policy.limits[charge.claim.limit];
         Self {
             name: limit.name.clone(),
-            numbers: text::numbers(limit.numbers(charge.claim.variant)),
+            numbers: text::limit_numbers(limit, charge.claim.variant),
             r#override: charge.claim.variant,
             key: charge.claim.key_text(),
             cost: matches!(limit.kind, Kind::Bucket(_) | Kind::Usage(_)).then(|| text::json_number(charge.cost)),
@@ -204,8 +214,28 @@ impl Applied {
     }
 }
 
+impl Deferral {
+    fn new(limit: &Limit, request: &Request) -> Option<Self> {
+        let header = |name| request.headers.text(name);
+        let is_stream = wire::is_grpc(header("content-type").map(str::as_bytes)) || header("upgrade").is_some();
+        let defer = limit.defer.as_ref().filter(|_| !limit.shadow && !is_stream)?;
+        let is_kept = defer.methods.iter().any(|method| header(":method") == Some(method));
+        is_kept.then(|| Self { limit: limit.name.clone(), max_body: defer.max_body, keep: text::duration(defer.keep) })
+    }
+
+    fn text(&self) -> String {
+        format!(
+            "\nWhile the gate {} is closed, or this key has stored events, the request is stored and answered 202.\n\
+             It is delivered after the reset. Its body may have {} bytes, and it is kept for up to {}.\n",
+            self.limit,
+            text::count(self.max_body),
+            self.keep
+        )
+    }
+}
+
 impl Explanation {
-    fn new(policy: &Policy, exchange: &Exchange) -> Self {
+    fn new(policy: &Policy, request: &Request, exchange: &Exchange) -> Self {
         let rules = || exchange.rules.iter().map(|index| &policy.rules[*index]);
         let charges = exchange.decision.as_ref().map_or(&[][..], |(ticket, _)| &ticket.charges);
         let rejected = exchange.reply.is_some() && exchange.decision.is_none();
@@ -219,6 +249,10 @@ impl Explanation {
             rules: rules().map(|rule| rule.name.clone()).collect(),
             limits: charges.iter().map(|charge| Applied::new(policy, charge)).collect(),
             not_applied: not_applied.into_iter().map(|limit| policy.limits[limit].name.clone()).collect(),
+            deferral: charges
+                .iter()
+                .filter(|_| exchange.reply.is_none())
+                .find_map(|charge| Deferral::new(&policy.limits[charge.claim.limit], request)),
             outcome: exchange.state.text("outcome").unwrap_or("answered").into(),
             delay_seconds: exchange.delay().unwrap_or_default().0 as f64 / 1e6,
             status: exchange.reply.as_ref().map(|reply| reply.status),
@@ -248,6 +282,7 @@ impl Explanation {
         for (name, value) in &self.headers {
             out += &format!("  {name}: {}\n", value.as_str().unwrap_or_default());
         }
+        out.extend(self.deferral.iter().map(Deferral::text));
         self.body.iter().fold(out, |out, body| format!("{out}\n  {}\n", text::printable(body)))
     }
 }

@@ -52,3 +52,8 @@ pub fn environment(policy: &Policy) -> Vec<&str> {
     let names = policy.fleet.iter().flat_map(|fleet| std::iter::once(&fleet.secret_env).chain(&fleet.password_env));
     names.map(String::as_str).collect()
 }
+
+/// The largest body that is stored as an event. `None` if no limit has `defer`.
+pub fn largest_event(policy: &Policy) -> Option<u64> {
+    policy.limits.iter().filter_map(|limit| Some(limit.defer.as_ref()?.max_body)).max()
+}

@@ -1,6 +1,6 @@
 //! Numbers, times and tables as people read them.
 
-use tidegate::policy::{Kind, Pace};
+use tidegate::policy::{Kind, Limit, Pace};
 use tidegate::units::{Amount, Span};
 
 /// `1,234,567`
@@ -52,6 +52,12 @@ pub fn numbers(kind: &Kind) -> String {
         Kind::Upstream(upstream) => format!("upstream gate, waits up to {}", duration(upstream.max_wait)),
         Kind::Concurrency { max } => format!("{max} in flight"),
     }
+}
+
+/// The same for a limit, or for one of its overrides, with the methods that it defers.
+pub fn limit_numbers(limit: &Limit, variant: Option<usize>) -> String {
+    let deferral = limit.defer.as_ref().map(|defer| format!(", defers {}", defer.methods.join(" and ")));
+    numbers(limit.numbers(variant)) + &deferral.unwrap_or_default()
 }
 
 /// Text from a file, with nothing in it that a terminal would obey.

@@ -1,6 +1,7 @@
 # Azure Compute's request limits: 80 operations in 15 policies, from Microsoft's "Compute throttling limits".
 # A request draws on its subscription's bucket and, for most operations, on its resource's too. Extensions
 # and run commands charge their parent. A PUT counts as a create, even for a resource that exists.
+# HEAD counts as GET.
 # Routes that are not listed pass freely. Azure counts per region: give each region its own namespace.
 # The names VMGuestPatchOperations and UpdateVMScaleSetVM are Tidegate's; the others are Azure's.
 #
@@ -178,25 +179,25 @@ rules:
   - name: LowCostGet
     limits: [LowCostGetSubscriptionMaximum, LowCostGetResource]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/instanceView"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/extensions/{extension}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/vmSizes"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/instanceView"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/extensions/{extension}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/vmSizes"}
       - {method: POST, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/retrieveBootDiagnosticsData"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/runCommands/{command}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/runCommands"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/runCommands/{command}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines/{vm}/runCommands"}
 
   - name: HighCostGet
     limits: [HighCostGetSubscriptionMaximum]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines"}
-      - {method: GET, path: "/subscriptions/{sub}/providers/Microsoft.Compute/virtualMachines"}
-      - {method: GET, path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/virtualMachines"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachines"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/providers/Microsoft.Compute/virtualMachines"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/virtualMachines"}
 
   - name: GetOperation
     limits: [GetOperationSubscriptionMaximum, GetOperationResource]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/operations/{operation}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/operations/{operation}"}
 
   - name: VMGuestPatchOperations
     limits: [VMGuestPatchOperationsSubscriptionMaximum, VMGuestPatchOperationsResource]
@@ -245,22 +246,22 @@ rules:
   - name: GetVMScaleSet
     limits: [GetVMScaleSetSubscriptionMaximum, GetVMScaleSetResource]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/skus"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/rollingUpgrades/latest"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/osUpgradeHistory"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/skus"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/rollingUpgrades/latest"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/osUpgradeHistory"}
 
   - name: HighCostGetVMScaleSet
     limits: [HighCostGetVMScaleSetSubscriptionMaximum, HighCostGetVMScaleSetResource]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/instanceView"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/instanceView"}
 
   - name: HighCostGetVMScaleSet-subscription-only
     limits: [HighCostGetVMScaleSetSubscriptionMaximum]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets"}
-      - {method: GET, path: "/subscriptions/{sub}/providers/Microsoft.Compute/virtualMachineScaleSets"}
-      - {method: GET, path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/virtualMachineScaleSets"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/providers/Microsoft.Compute/virtualMachineScaleSets"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/providers/Microsoft.Compute/locations/{location}/virtualMachineScaleSets"}
 
   - name: UpdateVMScaleSetVM
     limits: [UpdateVMScaleSetVMSubscriptionMaximum, UpdateVMScaleSetVMResource]
@@ -287,8 +288,8 @@ rules:
   - name: GetVMScaleSetVM
     limits: [GetVMScaleSetVMSubscriptionMaximum, GetVMScaleSetVMResource]
     match:
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/instanceView"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/extensions/{extension}"}
-      - {method: GET, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/runCommands/{command}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/instanceView"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/extensions/{extension}"}
+      - {method: [GET, HEAD], path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/runCommands/{command}"}
       - {method: POST, path: "/subscriptions/{sub}/resourceGroups/{group}/providers/Microsoft.Compute/virtualMachineScaleSets/{set}/virtualMachines/{instance}/retrieveBootDiagnosticsData"}

@@ -36,7 +36,7 @@ rules:
     match: [{ip: [198.51.100.0/24, "2001:db8:bad::/48"]}]
     deny: true
   - name: allow-list
-    match: [{ip: [192.0.2.0/24]}, {method: GET, path: /healthz}]
+    match: [{ip: [192.0.2.0/24]}, {method: [GET, HEAD], path: /healthz}]
     limits: []
   - name: login
     match: [{method: POST, path: /login}]

@@ -86,6 +86,13 @@ def test_200_vms_that_each_send_12_updates_get_exactly_1500_through(envoy):
     assert envoy.request(VM.format("idle", "g", 0), method="PATCH").status == 200
 
 
+def test_head_draws_on_the_same_buckets_as_get(envoy):
+    for row in [row for row in OPERATIONS if row["method"] == "GET"]:
+        own = {"subscriptionId": "head-" + row["operation"]}
+        got, headed = call(envoy, row, **own), call(envoy, row | {"method": "HEAD"}, **own)
+        assert remaining(headed) == [(label, left - 1) for label, left in remaining(got)], row["operation"]
+
+
 def test_the_case_of_a_path_does_not_matter(envoy):
     path = VM.format("Mixed", "Group", "VM") + "/powerOff"
     replies = [envoy.request(spelling, method="POST") for spelling in [path, path.lower(), path.upper()]]

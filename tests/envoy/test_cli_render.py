@@ -3,11 +3,12 @@
 import base64
 import json
 import os
+import re
 
 import pytest
 import yaml
 
-from harness import POLICIES, Upstream, bucket, wait_until
+from harness import MODULE, POLICIES, ROOT, Upstream, bucket, wait_until
 from harness.cli import rendered, tidegate, validate
 from harness.credentials import SIGNING_KEY, Authority, bearer
 
@@ -91,3 +92,16 @@ def test_a_rendered_config_limits_by_verified_claims_and_logs_what_replay_needs(
         wait_until(lambda: (tmp_path / "access.log").read_text().count("\n") == 9, "the access log")
     [limit] = tidegate("replay", tmp_path / "envoy.yaml", tmp_path / "access.log", "--json")["limits"]
     assert {key["key"]: key["refused"] for key in limit["top_keys"]} == {"127.0.0.1": 2, "ann": 1, "bo": 1}
+
+
+def test_the_capabilities_that_the_docs_list_are_all_that_the_module_has(start_envoy):
+    page = (ROOT / "docs/deploying.md").read_text()
+    plugin = yaml.safe_load(re.search(r"```yaml\n(capability_restriction_config:.*?)```", page, re.S)[1])
+    listed = set(plugin["capability_restriction_config"]["allowed_capabilities"])
+    used = {name.decode() for name in re.findall(rb"proxy_on_[a-z_]+", MODULE.read_bytes())}
+    used |= set(re.findall(r"fn (\w+)\(", (ROOT / "src/filter/imports.rs").read_text()))
+    # Envoy allows the allocator by itself.
+    assert used - listed == {"proxy_on_memory_allocate"}
+    waits = {"bucket": {"capacity": 1, "every": "200ms", "max_wait": "5s"}}
+    envoy = start_envoy({"limits": {"a": waits, "b": bucket(2)}}, plugin=plugin, vm={"vm_id": "restricted"})
+    assert envoy.repeat(3) == [200, 200, 429]

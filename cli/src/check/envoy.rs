@@ -13,20 +13,31 @@ const JWT_AUTHN: &str = ".jwt_authn.v3.JwtAuthentication";
 
 pub(super) fn warnings(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
     let mut warnings = Vec::new();
-    if let Some(flag) = filter.plugin.get("allow_on_headers_stop_iteration")
-        && filter.plugin.is_true("allow_on_headers_stop_iteration")
-    {
-        let message = "with allow_on_headers_stop_iteration, a request that has a body skips its wait; remove it";
-        warnings.push((flag.place, "stop-iteration", message.into()));
-    }
     if let Some((manager, index)) = filter.manager {
         warnings.extend(forged_address(policy, manager));
+        warnings.extend(balancers_address(policy, manager));
         warnings.extend(short_timeouts(policy, manager));
         warnings.extend(order(policy, manager.list("http_filters"), index));
     }
-    warnings.extend(clusters(policy, filter));
-    warnings.extend(environment(policy, filter.plugin));
+    warnings.extend(policy.alerts.iter().filter_map(|alerts| missing_cluster(filter, "alerts", &alerts.cluster)));
     warnings
+}
+
+/// What keeps the filter from the fleet's store.
+pub(super) fn store(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
+    let Some(name) = needs::redis_cluster(policy) else { return Vec::new() };
+    let is_tcp = |cluster: &Node| {
+        cluster.get("upstream_config.typed_config").is_some_and(|it| is_filter(it, ".TcpConnectionPoolProto"))
+    };
+    let not_tcp = cluster(filter, name).filter(|cluster| !is_tcp(cluster)).map(|cluster| {
+        let message = "the fleet's cluster needs an upstream_config of envoy.upstreams.http.tcp, or Redis is sent HTTP";
+        (cluster.place, "redis-not-tcp", message.into())
+    });
+    missing_cluster(filter, "fleet", name)
+        .into_iter()
+        .chain(not_tcp)
+        .chain(environment(policy, filter.plugin))
+        .collect()
 }
 
 fn forged_address(policy: &Policy, manager: &Node) -> Option<Warning> {
@@ -36,6 +47,15 @@ fn forged_address(policy: &Policy, manager: &Node) -> Option<Warning> {
         "the policy reads `ip`, and without `use_remote_address: true` a client picks its own in X-Forwarded-For";
     (!resolved && needs::sources(policy).contains(&Source::Ip))
         .then(|| (manager.get("use_remote_address").unwrap_or(manager).place, "forgeable-ip", message.into()))
+}
+
+fn balancers_address(policy: &Policy, manager: &Node) -> Option<Warning> {
+    let appends = manager.is_true("use_remote_address") && !manager.is_true("skip_xff_append");
+    let reads = needs::sources(policy).contains(&Source::IpHeader("x-forwarded-for".into()));
+    let message = "with use_remote_address, `ip:x-forwarded-for` reads the entry that Envoy appends, which is the \
+        balancer's address; read `ip`, and set xff_num_trusted_hops to the number of balancers";
+    let field = manager.get("use_remote_address").filter(|_| appends && reads)?;
+    Some((field.place, "balancer-ip", message.into()))
 }
 
 /// `1.5s`, or `{seconds: 1, nanos: 500000000}`.
@@ -99,27 +119,16 @@ fn order(policy: &Policy, filters: &[Node], ours: usize) -> Vec<Warning> {
     warnings
 }
 
-fn clusters(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
+fn cluster<'a>(filter: &Filter<'a>, name: &str) -> Option<&'a Node> {
+    filter.root.list("static_resources.clusters").iter().find(|it| it.text("name") == Some(name))
+}
+
+fn missing_cluster(filter: &Filter<'_>, field: &str, name: &str) -> Option<Warning> {
     // Only a bootstrap config without CDS shows all the clusters that there will be.
     let complete =
         filter.root.get("static_resources").is_some() && filter.root.get("dynamic_resources.cds_config").is_none();
-    let named = |name| filter.root.list("static_resources.clusters").iter().find(|it| it.text("name") == Some(name));
-    let (alerts, redis) = (policy.alerts.as_ref().map(|alerts| alerts.cluster.as_str()), needs::redis_cluster(policy));
-    let mut warnings = Vec::new();
-    for (field, name) in [("alerts", alerts), ("fleet", redis)] {
-        if let Some(name) = name.filter(|name| complete && named(*name).is_none()) {
-            let message = format!("`{field}` calls the cluster {name:?}, which this config lacks");
-            warnings.push((filter.plugin.place, "missing-cluster", message));
-        }
-    }
-    let is_tcp = |cluster: &Node| {
-        cluster.get("upstream_config.typed_config").is_some_and(|it| is_filter(it, ".TcpConnectionPoolProto"))
-    };
-    if let Some(cluster) = redis.and_then(named).filter(|cluster| !is_tcp(cluster)) {
-        let message = "the fleet's cluster needs an upstream_config of envoy.upstreams.http.tcp, or Redis is sent HTTP";
-        warnings.push((cluster.place, "redis-not-tcp", message.into()));
-    }
-    warnings
+    let message = format!("`{field}` calls the cluster {name:?}, which this config lacks");
+    (complete && cluster(filter, name).is_none()).then_some((filter.plugin.place, "missing-cluster", message))
 }
 
 fn environment(policy: &Policy, plugin: &Node) -> Vec<Warning> {

@@ -1,5 +1,6 @@
 //! `tidegate check`: the filter's own verdict on a policy, warnings, and the worst-case memory.
 
+mod defer;
 mod earlier;
 mod envoy;
 mod policy;
@@ -10,7 +11,7 @@ use serde::Serialize;
 use tidegate::engine::worst_case_bytes;
 use tidegate::policy::Policy;
 
-use crate::input::{self, Document, Finding, Setting};
+use crate::input::{self, Document, Finding, Found, Setting};
 use crate::{Report, needs, text};
 
 /// Check a policy, an Envoy config or a Kubernetes manifest
@@ -98,14 +99,38 @@ impl Checked {
             for (place, code, message) in policy::warnings(&policy, &found.tree()) {
                 self.warnings.push(document.finding(Some(in_file(place)), code, &message));
             }
-            if let Setting::Envoy(filter) = &found.setting {
-                let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
-                self.warnings.extend(envoy::warnings(&policy, filter).into_iter().map(finding));
+            let (errors, warnings) = surroundings(&policy, &found);
+            let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
+            self.warnings.extend(warnings.into_iter().map(finding));
+            if errors.is_empty() {
+                self.policies.push(Summary::new(path, &policy, workers));
             }
-            self.policies.push(Summary::new(path, &policy, workers));
+            self.errors.extend(errors.into_iter().map(finding));
         }
         Ok(())
     }
+}
+
+/// The errors and the warnings about what holds a policy.
+fn surroundings(policy: &Policy, found: &Found<'_>) -> (Vec<policy::Warning>, Vec<policy::Warning>) {
+    let (defers, mut errors, mut warnings) = (needs::largest_event(policy).is_some(), Vec::new(), Vec::new());
+    match &found.setting {
+        Setting::Envoy(filter) => {
+            warnings = envoy::warnings(policy, filter);
+            // Limits can do without the fleet's store, as `on_failure` says. Events cannot.
+            if defers { &mut errors } else { &mut warnings }.extend(envoy::store(policy, filter));
+            defer::check(policy, filter, &mut errors, &mut warnings);
+        }
+        Setting::Kubernetes if defers => {
+            let message = format!(
+                "`defer` needs {}, which this resource has no field for; unless a patch sets it, a request with a body hangs",
+                defer::FLAG
+            );
+            warnings.push((found.node.place, "defer-needs-body", message));
+        }
+        _ => {}
+    }
+    (errors, warnings)
 }
 
 impl Summary {
@@ -113,7 +138,7 @@ impl Summary {
         let limits = policy.limits.iter().map(|limit| Memory {
             name: limit.name.clone(),
             kind: limit.kind.name(),
-            numbers: text::numbers(&limit.kind),
+            numbers: text::limit_numbers(limit, None),
             max_keys: limit.max_keys,
             worst_case_bytes: worst_case_bytes(limit, workers),
         });

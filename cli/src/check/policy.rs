@@ -1,8 +1,8 @@
 //! Warnings about a policy that the filter accepts. Each is certain: a rule called unreachable is.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
-use tidegate::policy::{FieldPath, Kind, Limit, Policy, Step};
+use tidegate::policy::{Alternative, FieldPath, Kind, Limit, Policy, Rule, Source, Step};
 use tidegate::units::Span;
 
 use super::earlier::Earlier;
@@ -17,6 +17,9 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
     repeated_fields(tree, &mut FieldPath::default(), &mut warnings);
     let (mut earlier, mut used) = (Earlier::default(), HashSet::new());
     let written = tree.list("rules");
+    let alternatives = policy.rules.iter().flat_map(|rule| &rule.when);
+    let with_head: BTreeSet<_> = alternatives.filter(|it| names_method(it, b"HEAD")).map(|it| &it.paths).collect();
+    let mut acknowledging = HashSet::new();
     for (index, rule) in policy.rules.iter().enumerate() {
         if let Some(deciding) = rule.when.iter().map(|own| earlier.deciding(own)).collect::<Option<Vec<_>>>() {
             let mut names: Vec<_> = deciding.iter().map(|rule| format!("{:?}", policy.rules[*rule].name)).collect();
@@ -25,6 +28,27 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
             let message = format!("rules[{index}]: is unreachable: all that it matches is decided earlier, by {names}");
             warnings.push((written.get(index).unwrap_or(tree).place, "unreachable-rule", message));
             continue;
+        }
+        let own = written.get(index).unwrap_or(tree);
+        let misses_head = |it: &Alternative| names_method(it, b"GET") && !with_head.contains(&it.paths);
+        if (rule.deny || !rule.limits.is_empty()) && rule.when.iter().any(misses_head) {
+            let cause = "names GET and not HEAD, which most servers answer with the same work; write [GET, HEAD]";
+            warnings.push((own.place, "get-without-head", format!("rules[{index}]: {cause}")));
+        }
+        if let Some((status, gate)) = acknowledges(policy, rule) {
+            let (parent, at) =
+                if rule.response.is_some() { (own, format!("rules[{index}].")) } else { (tree, String::new()) };
+            let message = format!(
+                "{at}response.status: a request that the gate {gate:?} refuses gets {status} and is dropped; \
+                 to keep it and deliver it later, use `upstream.defer`"
+            );
+            if acknowledging.insert(at) {
+                warnings.push((
+                    parent.get("response.status").unwrap_or(parent).place,
+                    "acknowledged-and-dropped",
+                    message,
+                ));
+            }
         }
         used.extend(rule.limits.iter().map(|(limit, _)| *limit));
         if !(rule.continues || rule.deny && policy.shadow) {
@@ -46,6 +70,18 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
         warnings.push((place, code, format!("limits.{}: {cause}", limit.name)));
     }
     warnings
+}
+
+fn names_method(alternative: &Alternative, method: &[u8]) -> bool {
+    let mut conditions = alternative.conditions.iter().filter(|it| it.source == Source::Method && !it.any);
+    conditions.any(|condition| condition.values.iter().any(|value| value == method))
+}
+
+/// The status of a rule's refusals and the name of a gate of its own, if that status says all is well.
+fn acknowledges<'a>(policy: &'a Policy, rule: &Rule) -> Option<(u16, &'a str)> {
+    let status = rule.response.as_ref().or(policy.response.as_ref())?.status.filter(|it| (200..300).contains(it))?;
+    let mut limits = rule.limits.iter().map(|(limit, _)| &policy.limits[*limit]);
+    Some((status, &limits.find(|limit| matches!(limit.kind, Kind::Upstream(_)))?.name))
 }
 
 /// The fields that count.

@@ -24,6 +24,8 @@ pub enum Setting<'a> {
 /// A wasm filter in an Envoy config.
 pub struct Filter<'a> {
     pub root: &'a Node,
+    /// The nearest map with filter chains.
+    pub listener: Option<&'a Node>,
     /// The nearest map with `http_filters`, and the index of the entry that holds this filter.
     pub manager: Option<(&'a Node, usize)>,
     /// Envoy's `PluginConfig`.
@@ -47,7 +49,10 @@ fn found<'a>(plugin: &Node, configuration: Option<&Node>, setting: Setting<'a>) 
     is_ours(plugin, configuration).then(|| Found { node: configuration.cloned().unwrap_or_else(missing), setting })
 }
 
-fn search<'a>(root: &'a Node, node: &'a Node, manager: Option<(&'a Node, usize)>, all: &mut Vec<Found<'a>>) {
+/// The listener and the manager that a node is in, as in [`Filter`].
+type Around<'a> = (Option<&'a Node>, Option<(&'a Node, usize)>);
+
+fn search<'a>(root: &'a Node, node: &'a Node, (listener, manager): Around<'a>, all: &mut Vec<Found<'a>>) {
     let manifest = |plugin: &Node, field| {
         let plugin = plugin.merged();
         found(&plugin, plugin.get(field), Setting::Kubernetes)
@@ -61,15 +66,19 @@ fn search<'a>(root: &'a Node, node: &'a Node, manager: Option<(&'a Node, usize)>
     }
     if is_filter(node, ".filters.http.wasm.v3.Wasm") {
         let Some(plugin) = node.get("config").or_else(|| node.get("value.config")) else { return };
-        let setting = Setting::Envoy(Filter { root, manager, plugin });
+        let setting = Setting::Envoy(Filter { root, listener, manager, plugin });
         return all.extend(found(plugin, plugin.get("configuration.value"), setting));
     }
     let filters = node.get("http_filters");
+    let listener =
+        node.get("filter_chains").or_else(|| node.get("default_filter_chain")).map_or(listener, |_| Some(node));
     for child in node.children() {
         if filters.is_some_and(|filters| std::ptr::eq(filters, child)) {
-            child.items().iter().enumerate().for_each(|(index, entry)| search(root, entry, Some((node, index)), all));
+            for (index, entry) in child.items().iter().enumerate() {
+                search(root, entry, (listener, Some((node, index))), all);
+            }
         } else {
-            search(root, child, manager, all);
+            search(root, child, (listener, manager), all);
         }
     }
 }
@@ -78,7 +87,7 @@ impl Document {
     /// At least one.
     pub fn policies(&self) -> Result<Vec<Found<'_>>, Finding> {
         let mut all = Vec::new();
-        self.roots.iter().for_each(|root| search(root, root, None, &mut all));
+        self.roots.iter().for_each(|root| search(root, root, (None, None), &mut all));
         let is_foreign = |root: &Node| FOREIGN.iter().any(|field| root.get(field).is_some());
         let (place, cause) = match self.roots.as_slice() {
             _ if !all.is_empty() => return Ok(all),

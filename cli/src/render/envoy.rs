@@ -106,6 +106,13 @@ impl Options {
         if self.jwks.is_none() && needs::reads_claims(policy) {
             warnings.push("without --jwks no token is verified, so the policy's `jwt:` sources are missing".into());
         }
+        let largest_event = needs::largest_event(policy);
+        if largest_event.is_some() && !self.egress.is_empty() {
+            let skipped =
+                "a deferred event skips the route, so it keeps x-forwarded-proto and x-envoy-external-address";
+            warnings.push(skipped.into());
+        }
+        let at_least_an_event = |bytes: u64| bytes.max(largest_event.unwrap_or(0));
         let most_requests = (policy.waiting.requests + 1_024).next_power_of_two().max(16_384);
         let upstream = |name, server| servers.cluster(name, server, Purpose::Upstream { most_requests });
         let mut hosts = HashSet::new();
@@ -122,6 +129,10 @@ impl Options {
             listen => Serde(Endpoint::from(self.listen)),
             proxy => self.listen.to_string(),
             stats_tags => STATS_TAGS.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n"),
+            defers => largest_event.is_some(),
+            connection_buffer => at_least_an_event(32 << 10),
+            stream_window => at_least_an_event(64 << 10),
+            connection_window => at_least_an_event(1 << 20),
             trusted_hops => self.trusted_hops,
             cors_origin => &self.cors_origin,
             jwks => Serde(&self.jwks),

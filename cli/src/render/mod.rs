@@ -48,6 +48,13 @@ enum Target {
 pub fn run(options: &Options) -> anyhow::Result<Report> {
     let document = Document::read(&options.policy)?;
     let (found, policy) = document.only_policy()?;
+    anyhow::ensure!(
+        options.target == Target::Envoy || needs::largest_event(&policy).is_none(),
+        "{}: `defer` reads the body of a paused request, which needs the wasm filter's allow_on_headers_stop_iteration. \
+         Neither Istio's WasmPlugin nor Envoy Gateway's EnvoyExtensionPolicy has a field for it, and without it every \
+         event would hang. Use --for envoy, or remove `defer`",
+        document.name
+    );
     let mut warnings = Vec::new();
     let (tree, servers, templates) = (found.tree(), &options.servers, write::templates()?);
     let (name, own) = match options.target {

@@ -7,6 +7,7 @@ use tidegate::policy::{Dialect, FilterState, Kind, Limit, Policy, PolicyError};
 use tidegate::sim::{Proxy, Request, Response, Stage};
 use tidegate::units::Time;
 
+use super::deferral::{Deferral, Stored};
 use super::played::Played;
 use super::settings::Settings;
 use super::tally::Tally;
@@ -25,6 +26,7 @@ pub struct Driver<'a> {
     columns: &'a Columns,
     pub proxy: Proxy,
     pub tally: Tally<'a>,
+    deferral: Deferral<'a>,
     request: Request,
     /// Stands for any response when none matters.
     any_response: Response,
@@ -61,6 +63,7 @@ impl<'a> Driver<'a> {
         quiet.limits.iter_mut().for_each(|limit| (limit.show_key, limit.headers) = (false, false));
         Ok(Self {
             columns,
+            deferral: Deferral::new(policy, &mut quiet),
             proxy: offline::proxy(quiet, start)?,
             tally: Tally::new(policy, columns, settings, start),
             request: Request::default(),
@@ -119,9 +122,12 @@ impl<'a> Driver<'a> {
         let Some(exchange) = self.proxy.exchange(id) else { return };
         let (stage, rules) = (exchange.stage, exchange.rules.len());
         let mut charges = exchange.decision.as_ref().map_or(0, |(ticket, _)| ticket.charges.len());
-        self.tally.add(&exchange, &played);
+        let (own, stored) = self.deferral.read(&exchange, || played.entry.response(self.columns));
+        self.tally.add(own.as_ref().unwrap_or(&exchange), &played, stored.is_some());
         drop(exchange);
-        if stage != Stage::Waiting && !(stage == Stage::Sent && self.needs_responses) {
+        if stage != Stage::Waiting
+            && !(stage == Stage::Sent && self.needs_responses && stored != Some(Stored::AtClosedGate))
+        {
             self.proxy.respond(id, &self.any_response);
             self.proxy.end(id);
             return;

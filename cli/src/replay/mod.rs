@@ -1,5 +1,6 @@
 //! `tidegate replay`: access logs through the filter's own worker, on the logs' own clock.
 
+mod deferral;
 mod driver;
 mod hits;
 mod html;

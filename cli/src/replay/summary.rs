@@ -134,7 +134,7 @@ impl Summary {
                 std::array::from_fn(|kind| timeline.bars.iter().map(|bar| bar[kind]).sum());
             limits.push(LimitSummary {
                 name: limit.name.clone(),
-                numbers: text::numbers(&limit.kind),
+                numbers: text::limit_numbers(limit, None),
                 shadow: limit.shadow,
                 admitted,
                 delayed,

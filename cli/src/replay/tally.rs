@@ -15,13 +15,15 @@ use crate::log::{Columns, Entry, Target};
 
 const MAX_BARS: usize = 180;
 
-/// The first six after `requests` add up to it.
+/// The first seven after `requests` add up to it.
 #[derive(Default, Serialize)]
 pub struct Totals {
     pub requests: u64,
     /// Without a delay.
     pub admitted: u64,
     pub delayed: u64,
+    /// Stored as events, and answered 202.
+    pub deferred: u64,
     pub refused: u64,
     pub denied: u64,
     pub bad_request: u64,
@@ -106,7 +108,7 @@ impl<'a> Tally<'a> {
     }
 
     /// Takes each request when it arrives, and a waiter again when it leaves.
-    pub fn add(&mut self, exchange: &Exchange, played: &Played) {
+    pub fn add(&mut self, exchange: &Exchange, played: &Played, is_stored: bool) {
         let (policy, columns, time) = (self.policy, self.columns, exchange.arrived);
         let charges = exchange.decision.iter().flat_map(|(ticket, _)| &ticket.charges);
         let demands = charges
@@ -117,6 +119,7 @@ impl<'a> Tally<'a> {
         }
         let (totals, delay) = (&mut self.totals, exchange.delay().unwrap_or_default());
         let (count, kind) = match exchange.reply.as_ref().map(|reply| reply.details) {
+            None if is_stored => (&mut totals.deferred, Some(1)),
             None if delay == Span::ZERO => (&mut totals.admitted, Some(0)),
             None => (&mut totals.delayed, Some(1)),
             Some(_) if exchange.decision.is_some() => (&mut totals.refused, Some(2)),

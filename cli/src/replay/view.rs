@@ -25,6 +25,7 @@ impl Summary {
         let totals = &self.totals;
         let usual = [("admitted", totals.admitted), ("delayed", totals.delayed), ("refused", totals.refused)];
         let others = [
+            ("deferred, with 202", totals.deferred),
             ("denied", totals.denied),
             ("bad request", totals.bad_request),
             ("answered by Tidegate", totals.answered),

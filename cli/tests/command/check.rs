@@ -164,3 +164,30 @@ fn the_worst_case_memory_follows_max_keys() {
             .contains(&format!("Worst-case memory: {:.1} MB", 11.0 * small as f64 / 1e6))
     );
 }
+
+#[test]
+fn a_gate_whose_refusal_says_all_is_well_points_to_defer() {
+    let limits = "limits: {g: {upstream: {}}, c: {concurrency: {max: 1}}}\n";
+    let with = |more: &str| warnings(&format!("{limits}{more}"));
+    let whole = with("response: {status: 202}\nrules: [{limits: [g], continue: true}, {limits: [c, g]}]");
+    assert_eq!([column(&whole, "code"), column(&whole, "line")], [json!(["acknowledged-and-dropped"]), json!([2])]);
+    assert!(whole[0]["message"].as_str().unwrap().contains("`upstream.defer`"));
+    assert_eq!(column(&with("rules:\n- {limits: [c, g], response: {status: 200}}"), "line"), json!([3]));
+    assert_eq!(with("response: {status: 202}\nrules: [{limits: [c, g], response: {status: 503}}]"), json!([]));
+    assert_eq!(with("rules: [{limits: [c], response: {status: 202}, continue: true}, {limits: [g]}]"), json!([]));
+}
+
+#[test]
+fn a_rule_that_limits_or_denies_get_should_name_head() {
+    let codes = |rules: &str| column(&warnings(&format!("{CLEAN}rules: [{rules}, {{limits: [a, b]}}]")), "code");
+    for rule in ["{match: [{method: GET}], limits: [a]}", "{match: [{method: [get, PUT], path: /a}], deny: true}"] {
+        assert_eq!(codes(rule), json!(["get-without-head"]), "{rule}");
+    }
+    for rules in [
+        "{match: [{method: [GET, HEAD]}], limits: [a]}",
+        "{match: [{method: GET}], limits: []}",
+        "{match: [{method: GET, path: /a}], limits: [a]}, {match: [{method: HEAD, path: /a}], limits: [b]}",
+    ] {
+        assert_eq!(codes(rules), json!([]), "{rules}");
+    }
+}

@@ -94,9 +94,17 @@ fn cors_and_jwt_authn_belong_before_the_filter() {
 }
 
 #[test]
-fn allow_on_headers_stop_iteration_is_warned_of() {
-    let with = |value| warnings(&[("vm_config: {vm_id: a}", &format!("allow_on_headers_stop_iteration: {value}"))]);
-    assert_eq!([with(true), with(false)], [json!(["stop-iteration"]), json!([])]);
+fn allow_on_headers_stop_iteration_is_harmless_without_defer() {
+    assert_eq!(warnings(&[("vm_config: {vm_id: a}", "allow_on_headers_stop_iteration: true")]), json!([]));
+}
+
+#[test]
+fn the_last_entry_of_x_forwarded_for_is_the_balancers_if_envoy_appends_it() {
+    let header = ("[ip]", "['ip:X-Forwarded-For']");
+    assert_eq!(warnings(&[header]), json!(["balancer-ip"]));
+    assert_eq!(warnings(&[header, ("use_remote_address: true", "")]), json!([]));
+    assert_eq!(warnings(&[header, ("http_filters:", "skip_xff_append: true\n          http_filters:")]), json!([]));
+    assert_eq!(warnings(&[("[ip]", "['ip:x-real-ip']")]), json!([]));
 }
 
 #[test]

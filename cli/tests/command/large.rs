@@ -28,7 +28,7 @@ fn aliases_that_repeat_text_are_refused_by_size_wherever_the_text_is() {
 #[test]
 fn each_hidden_rule_among_thousands_is_found_at_its_place_on_one_long_line() {
     let shapes: [fn(usize) -> Value; 4] = [
-        |n| json!({"method": "GET", "path": format!("/é/{{id}}/{n}")}),
+        |n| json!({"method": ["GET", "HEAD"], "path": format!("/é/{{id}}/{n}")}),
         |n| json!({"host": format!("*.h{}.example", n % 50), "header:t": n / 50}),
         |n| json!({"ip": format!("10.{}.{}.0/24", n / 256, n % 256)}),
         |n| json!({"query:k": "v", format!("header:h{n}"): "*"}),

@@ -1,0 +1,89 @@
+//! Finds the requests that `defer` would store, in a proxy that has no store.
+//!
+//! An event never waits at its gate, and other limits judge it as usual. A shadow gate does just that. So each gate
+//! with `defer` hands those methods to a shadow twin, which has its name and therefore its state.
+
+use tidegate::engine::Outcome;
+use tidegate::policy::{Alternative, Condition, Kind, Limit, Override, Policy, Source};
+use tidegate::sim::{Exchange, Response, Stage};
+use tidegate::wire;
+
+pub struct Deferral<'a> {
+    policy: &'a Policy,
+    /// The gate that each twin stands for. The twins follow the policy's own limits.
+    gates: Vec<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stored {
+    /// It never reached the upstream.
+    AtClosedGate,
+    /// The upstream's answer to it was the throttle.
+    AfterThrottle,
+}
+
+/// Lifts `gate` for `methods`, and gives the twin that applies to them alone.
+fn split(gate: &mut Limit, methods: &[String]) -> Limit {
+    let mut values: Vec<_> = methods.iter().map(|method| method.as_bytes().to_vec()).collect();
+    values.sort_unstable();
+    let condition = Condition { source: Source::Method, any: false, values, networks: Vec::new() };
+    let narrow = |alternative: &mut Alternative| alternative.conditions.insert(0, condition.clone());
+    let everything = |kind| Override { when: vec![Alternative::default()], kind };
+    let mut twin = Limit { shadow: true, ..gate.clone() };
+    twin.overrides.push(everything(Some(gate.kind.clone())));
+    twin.overrides.iter_mut().flat_map(|entry| &mut entry.when).for_each(narrow);
+    twin.overrides.push(everything(None));
+    gate.overrides.insert(0, everything(None));
+    gate.overrides[0].when.iter_mut().for_each(narrow);
+    twin
+}
+
+fn is_throttle(response: &Response, gate: &Kind) -> bool {
+    let Kind::Upstream(numbers) = gate else { return false };
+    let headers: Vec<_> = response.headers.iter().collect();
+    wire::status(&headers).is_some_and(|status| wire::turns_away(status, &headers, numbers))
+}
+
+impl<'a> Deferral<'a> {
+    /// Adds the twins to `played`, which is the copy of `policy` that the proxy runs.
+    pub fn new(policy: &'a Policy, played: &mut Policy) -> Self {
+        let mut gates = Vec::new();
+        for (index, limit) in policy.limits.iter().enumerate() {
+            let Some(defer) = &limit.defer else { continue };
+            let twin = split(&mut played.limits[index], &defer.methods);
+            played.limits.push(twin);
+            gates.push(index);
+        }
+        for rule in played.rules.iter_mut().filter(|_| !gates.is_empty()) {
+            let twin =
+                |(limit, weight): &(usize, _)| Some((policy.limits.len() + gates.binary_search(limit).ok()?, *weight));
+            rule.limits.extend(rule.limits.iter().filter_map(twin).collect::<Vec<_>>());
+        }
+        Self { policy, gates }
+    }
+
+    /// The exchange in the policy's own terms, if it met a twin, and whether its request was stored.
+    pub fn read(&self, exchange: &Exchange, response: impl Fn() -> Response) -> (Option<Exchange>, Option<Stored>) {
+        let first_twin = self.policy.limits.len();
+        let mut charges = exchange.decision.iter().flat_map(|(ticket, _)| &ticket.charges);
+        if self.gates.is_empty() || charges.all(|charge| charge.claim.limit < first_twin) {
+            return (None, None);
+        }
+        let (mut own, mut stored) = (exchange.clone(), None);
+        for charge in own.decision.iter_mut().flat_map(|(ticket, _)| &mut ticket.charges) {
+            let Some(twin) = charge.claim.limit.checked_sub(first_twin) else { continue };
+            let gate = &self.policy.limits[self.gates[twin]];
+            charge.claim.limit = self.gates[twin];
+            charge.claim.variant.take_if(|variant| *variant >= gate.overrides.len());
+            let fate = match charge.outcome {
+                _ if exchange.stage != Stage::Sent => None,
+                Outcome::Delayed | Outcome::Refused => Some(Stored::AtClosedGate),
+                _ => (!gate.shadow && is_throttle(&response(), gate.numbers(charge.claim.variant)))
+                    .then_some(Stored::AfterThrottle),
+            };
+            charge.outcome = fate.map_or(Outcome::Admitted, |_| Outcome::Delayed);
+            stored = stored.or(fate.filter(|_| !gate.shadow));
+        }
+        (Some(own), stored)
+    }
+}
