@@ -1,6 +1,7 @@
 """Runs envoy/envoy.yaml, or the same config rendered for a shipped policy, and says what to try."""
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -11,19 +12,23 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
+from webhooks import Demo
+
 ROOT = Path(__file__).resolve().parent.parent
 POLICIES = ROOT / "envoy/policies"
 SHIPPED_PORT = 10000
 SHIPPED_ADMIN_PORT = 9901
 
 
-def demo_config(policy: str | None, port: int) -> str:
+def demo_config(policy: str | None, port: int, demo: Demo | None) -> str:
     """A config with a demo upstream, with its own three ports moved together so that it listens on `port`."""
     if policy:
-        render = ["dist/tidegate", "render", str(POLICIES / f"{policy}.yaml"), "--for", "envoy"]
-        config = subprocess.check_output(
-            [*render, "--module", "dist/tidegate.wasm"], cwd=ROOT, encoding="utf-8"
-        )
+        text = (POLICIES / f"{policy}.yaml").read_text(encoding="utf-8")
+        render = ["dist/tidegate", "render", "-", "--for", "envoy", "--module", "dist/tidegate.wasm"]
+        if demo:
+            text += demo.status_setting()
+            render += [f"--upstream=127.0.0.1:{SHIPPED_PORT + 1}", f"--redis=127.0.0.1:{demo.redis_port}"]
+        config = subprocess.check_output(render, input=text, cwd=ROOT, encoding="utf-8")
     else:
         config = (ROOT / "envoy/envoy.yaml").read_text(encoding="utf-8")
     own_ports = rf"(port_value: |127\.0\.0\.1:)({SHIPPED_PORT}|{SHIPPED_PORT + 1}|{SHIPPED_ADMIN_PORT})\b"
@@ -50,21 +55,25 @@ def is_ready(admin_port: int) -> bool:
         connection.close()
 
 
-def serve(command: list[str], config: str, port: int) -> int:
+def serve(command: list[str], config: str, port: int, demo: Demo | None = None) -> int:
     """Runs `command` until it ends or is interrupted. Prints the policy's `Try:` lines once it serves."""
     admin_port = SHIPPED_ADMIN_PORT + port - SHIPPED_PORT
     if is_ready(admin_port):
         sys.exit(f"Another Envoy is using port {admin_port}. Stop it, or choose another PORT.")
     environment = os.environ | {"TIDEGATE_PORT": str(port), "TIDEGATE_ADMIN_PORT": str(admin_port)}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    environment |= demo.environment if demo else {}
+    # The access log would bury what the demo has to tell.
+    output = subprocess.DEVNULL if demo else None
     try:
-        process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, start_new_session=True)
     except OSError as error:
         sys.exit(f"Cannot run {command[0]}: {error.strerror}. Set ENVOY_BIN to an Envoy binary.")
     try:
         while process.poll() is None and not is_ready(admin_port):
             time.sleep(0.1)
         if process.poll() is None:
+            if demo:
+                demo.tell()
             tries = "".join(f"  {line}\n" for line in re.findall(r"# Try: (.*)", config))
             print(f"\nTidegate is on http://127.0.0.1:{port}, until Ctrl-C. Try:\n\n{tries}", flush=True)
         return process.wait()
@@ -75,6 +84,20 @@ def serve(command: list[str], config: str, port: int) -> int:
         process.wait()
 
 
+def serve_in_container(file: Path, config: str, port: int) -> int:
+    # A published port reaches only a listener on the container's own address. Compose keeps it to the
+    # host's loopback.
+    bind_all = re.sub(
+        r"(?m)^( {0,4}address:\s+socket_address: \{address: )127\.0\.0\.1", r"\g<1>0.0.0.0", config
+    )
+    file.write_text(bind_all, encoding="utf-8")
+    compose = [*compose_command(), "--file", "envoy/compose.yaml", "--project-name", f"tidegate-{port}"]
+    try:
+        return serve([*compose, "up", "--abort-on-container-exit"], config, port)
+    finally:
+        subprocess.run([*compose, "down"], cwd=ROOT)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", choices=sorted(file.stem for file in POLICIES.glob("*.yaml")))
@@ -82,26 +105,20 @@ def main() -> int:
     parser.add_argument("--container", action="store_true", help="run through envoy/compose.yaml")
     args = parser.parse_args()
 
-    config = demo_config(args.policy, args.port)
-    file = ROOT / f"dist/envoy-{args.port}.yaml"
-    file.parent.mkdir(exist_ok=True)
-    if not args.container:
+    if args.container and args.policy == "webhooks":
+        parser.error("the webhooks demo starts Redis and a tool on this machine; use `make run`")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        demo = Demo(stack, args.port) if args.policy == "webhooks" else None
+        config = demo_config(args.policy, args.port, demo)
+        file = ROOT / f"dist/envoy-{args.port}.yaml"
+        file.parent.mkdir(exist_ok=True)
+        if args.container:
+            return serve_in_container(file, config, args.port)
         file.write_text(config, encoding="utf-8")
         envoy = os.environ.get("ENVOY_BIN", "envoy")
         options = ["--disable-hot-restart", "--log-level", "warn", "--file-flush-interval-msec", "200"]
-        return serve([envoy, "--config-path", str(file), *options], config, args.port)
-
-    # A published port reaches only a listener on the container's own address. Compose keeps it to the
-    # host's loopback.
-    bind_all = re.sub(
-        r"(?m)^( {0,4}address:\s+socket_address: \{address: )127\.0\.0\.1", r"\g<1>0.0.0.0", config
-    )
-    file.write_text(bind_all, encoding="utf-8")
-    compose = [*compose_command(), "--file", "envoy/compose.yaml", "--project-name", f"tidegate-{args.port}"]
-    try:
-        return serve([*compose, "up", "--abort-on-container-exit"], config, args.port)
-    finally:
-        subprocess.run([*compose, "down"], cwd=ROOT)
+        return serve([envoy, "--config-path", str(file), *options], config, args.port, demo)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def test_a_struct_whose_bytes_begin_like_json_is_read_as_a_struct(start_envoy):
 
 @pytest.mark.parametrize("file", sorted(POLICIES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_each_shipped_policy_also_loads_as_json(start_envoy, file):
-    envoy = start_envoy(file, as_json=True)
+    variables = {"key_values": {"TIDEGATE_SECRET": "0123456789abcdef"}}
+    envoy = start_envoy(file, as_json=True, vm={"environment_variables": variables})
     assert envoy.request().status == 200
 
 

@@ -5,17 +5,21 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from harness import POLICIES, ROOT, free_port, require, wait_until
+from harness.client import Client
 from harness.envoy import TRAP, envoy_binary
 from harness.image import image_of
 from harness.ports import is_free
 
 # Other tests are using what was built, so it must not be built again under them.
 MAKE = ["make", "--old-file=dist/tidegate.wasm", "--old-file=dist/tidegate"]
-DEMOS = [file.stem for file in sorted(POLICIES.glob("*.yaml")) if "# Try: " in file.read_text()]
+DEMOS = sorted(
+    {file.stem for file in POLICIES.glob("*.yaml") if "# Try: " in file.read_text()} - {"webhooks"}
+)
 
 
 def demo_port():
@@ -23,7 +27,9 @@ def demo_port():
     return next(port for port in iter(free_port, None) if is_free(port + 1) and is_free(port - 99))
 
 
-def assert_printed_lines_reach_a_429(output, *arguments, **environment):
+@contextlib.contextmanager
+def serving(output, *arguments, **environment):
+    """Runs make until it says what to try, yields the port and those lines, and then presses Ctrl-C."""
     require("curl")
     port = demo_port()
     with output.open("w") as file:
@@ -41,17 +47,51 @@ def assert_printed_lines_reach_a_429(output, *arguments, **environment):
         )
         lines = re.findall(r"(?m)^  (curl .*)$", output.read_text())
         assert lines, output.read_text()
-        for line in lines:
-            answers = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=30).stdout
-            codes = re.findall(r"HTTP/1\.1 (\d+)", answers)
-            assert codes[0] in ("200", "401"), answers
-            assert "429" in codes, answers
+        yield port, lines
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(make.pid, signal.SIGINT)
         make.wait(60)
     wait_until(lambda: is_free(port), "Ctrl-C to stop Envoy")
     assert not TRAP.search(output.read_text())
+
+
+def statuses_of(line):
+    answers = subprocess.run(line, shell=True, capture_output=True, text=True, timeout=30).stdout
+    return re.findall(r"HTTP/1\.1 (\d+)", answers)
+
+
+def assert_printed_lines_reach_a_429(output, *arguments, **environment):
+    with serving(output, *arguments, **environment) as (_, lines):
+        for codes in map(statuses_of, lines):
+            assert codes[0] in ("200", "401")
+            assert "429" in codes
+
+
+def test_the_webhooks_demo_defers_what_the_tool_throttles_and_delivers_it_in_order(tmp_path):
+    require("redis-server")
+    output = tmp_path / "output"
+    with serving(output, "run", "POLICY=webhooks") as (port, [line]):
+        story = output.read_text()
+        assert re.findall(r"sender +gets (\d+)", story) == ["200"] * 5 + ["202"] * 4, story
+        assert re.findall(r"throttles .*event=(\d)", story) == ["6"]
+        assert re.findall(r"accepts .*event=(\d)", story) == list("123456789")
+        assert re.findall(r"delivered as (\w+)", story) == re.findall(r"stored as (\w+)", story)
+        assert "The tool has 9 of 9 events." in story
+        assert statuses_of(line)[-1] == "202"
+        login = {"authorization": "Bearer " + re.search(r"password (\w+)", story)[1]}
+        assert Client(port).request("/.tidegate/events?limit=events", login).json()["deferred"] > 0
+        config = (ROOT / f"dist/envoy-{port}.yaml").read_text()
+        redis_port = int(re.findall(r"port_value: (\d+)", config)[-1])
+        assert not is_free(redis_port)
+    wait_until(lambda: is_free(redis_port) and is_free(port + 1), "Ctrl-C to stop Redis and the tool")
+
+
+def test_the_webhooks_demo_says_when_there_is_no_redis(tmp_path):
+    command = [sys.executable, "scripts/run.py", "--policy", "webhooks"]
+    result = subprocess.run(command, cwd=ROOT, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "neither redis-server nor valkey-server" in result.stderr
 
 
 @pytest.mark.parametrize("policy", ["", *DEMOS])
