@@ -16,7 +16,20 @@ use crate::units::{Fingerprint, Now, Span, StreamId};
 use crate::wire::{Reply, timestamp};
 
 const DETAILS: &str = "tidegate_status";
-const PAGE: &str = include_str!("status.html");
+/// One document, so that it needs no other request and no other login.
+const PAGE: &str = concat!(
+    include_str!("page/head.html"),
+    "<style>\n",
+    include_str!("page/style.css"),
+    "</style>\n",
+    include_str!("page/body.html"),
+    "<script>\n",
+    include_str!("page/tables.js"),
+    include_str!("page/calls.js"),
+    include_str!("page/events.js"),
+    include_str!("page/status.js"),
+    "</script>\n</html>\n",
+);
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 

@@ -1,11 +1,13 @@
-"""The status page in headless Chromium. With SCREENSHOT=FILE, the first test saves a picture of it."""
+"""The status page in headless Chromium. SCREENSHOT=FILE and EVENTS_SCREENSHOT=FILE save pictures of it."""
 
 import os
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import Response, bucket, by_path, cluster, free_port, require, wait_until
+from harness import Request, Response, bucket, by_path, cluster, free_port, require, wait_until
+from harness.events import THROTTLED, Tool, deferring, listed, send, start_proxy
+from harness.fleet import Store
 from harness.status import STATUS, TOKEN, read_status
 
 SECRET = {"authorization": "Bearer ghp_secret"}
@@ -121,3 +123,76 @@ def test_the_page_shows_a_fleet_outage_and_says_when_it_is_out_of_date(start_env
     expect(page.locator("#summary")).to_contain_text(f"down, so on_failure: allow decides. {error}")
     envoy.stop()
     expect(page.get_by_role("alert")).to_contain_text("out of date")
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(tmp_path, free_port()) as store:
+        store.start()
+        yield store
+
+
+def showing_keys(**upstream):
+    policy = deferring(**upstream)
+    policy["limits"]["events"]["show_key"] = True
+    return policy
+
+
+def fail_an_event(proxy, key):
+    answers = iter([THROTTLED, Response(422)])
+    proxy.upstream.handler = lambda _: next(answers)
+    id = send(proxy, key, 0).json()["id"]
+    wait_until(lambda: listed(proxy)["failed"], "the event to fail")
+    return id
+
+
+def test_events_stand_under_their_gate_and_can_be_retried_and_dropped(start_envoy, store, page):
+    proxy, tool, markup = start_proxy(start_envoy, store, showing_keys()), Tool(), "<img src=x onerror=ran=1>"
+    failed = fail_an_event(proxy, markup)
+    proxy.upstream.handler = tool
+    tool.throttle(900)
+    ids = [send(proxy, "tracker", number).json()["id"] for number in range(7)]
+
+    page.goto(f"{proxy.url}/.tidegate")
+    second_cells = page.locator("#gates td:nth-child(2)")
+    expect(second_cells).to_have_text(["tracker", *ids[:5], "Show all 7", markup, failed])
+    expect(page.locator("#summary")).to_contain_text("1 gate closed · 7 events deferred · 1 event failed")
+    expect(cells(page, "gates", "tracker").nth(4)).to_have_text("7")
+    expect(cells(page, "gates", failed).nth(2)).to_have_text("failed")
+    expect(cells(page, "gates", failed).nth(4)).to_have_text("1 attempt, last got 422")
+    if "EVENTS_SCREENSHOT" in os.environ:
+        page.screenshot(path=os.environ["EVENTS_SCREENSHOT"], full_page=True)
+
+    def press(row, button):
+        page.locator("#gates tr", has_text=row).get_by_role("button", name=button).click()
+
+    press("Show all", "Show all")
+    press(ids[5], "Drop")
+    expect(second_cells).to_have_text(["tracker", *ids[:5], ids[6], markup, failed])
+    tool.throttle(0)
+    press(failed, "Retry")
+    expect(page.locator("#action")).to_have_text(f"Retrying event {failed} of {markup}.")
+    press("tracker", "Reset")
+    expect(page.locator("#gates .event")).to_have_count(0)
+    assert (tool.numbers("tracker"), tool.numbers(markup)) == ([0, 1, 2, 3, 4, 6], [0])
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+
+
+def test_another_proxy_pages_through_the_backlog_and_says_when_the_store_is_lost(start_envoy, store, page):
+    proxy = start_proxy(start_envoy, store, showing_keys())
+    fail_an_event(proxy, "earlier")
+    proxy.upstream.handler = lambda _: Response(429, {"retry-after": "900"})
+    assert send(proxy, "tracker", 0).status == 202
+    replies = proxy.parallel([Request("/", {"x-tool": "tracker"}, "POST")] * 1000, 8)
+    assert {reply.status for reply in replies} == {202}
+    # It starts after one gate has opened again, and hears of the other from the fleet.
+    other = start_proxy(start_envoy, store, showing_keys())
+    page.goto(f"{other.url}/.tidegate")
+    expect(cells(page, "gates", "earlier").nth(2)).to_have_text("not seen here")
+    expect(cells(page, "gates", "tracker").nth(4)).to_have_text("999+")
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator("#stored")).to_contain_text("events 1,001 to 1,002 of 1,002")
+    expect(page.locator("#gates .event")).to_have_count(2)
+    store.stop()
+    expect(page.locator("#stored")).to_contain_text("Cannot list the events of events")
+    expect(page.get_by_role("alert")).to_be_hidden()
