@@ -136,3 +136,72 @@ tests:
       exp_annotations:
         summary: Requests are refused because the fleet store is too slow
         description: Check the load and the latency of the store behind shop.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_events_backlog{tidegate_namespace="shop",tidegate_limit="api"}', values: 60000x30}
+  - {series: 'tidegate_limit_events_backlog{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x19 60000 0x9}
+  - {series: 'tidegate_limit_events_backlog{tidegate_namespace="pair",tidegate_limit="api",instance="a"}', values: 30000x30}
+  - {series: 'tidegate_limit_events_backlog{tidegate_namespace="pair",tidegate_limit="api",instance="b"}', values: 30000x30}
+  alert_rule_test:
+  - {eval_time: 4m, alertname: TidegateEventsPilingUp, exp_alerts: []}
+  - eval_time: 20m
+    alertname: TidegateEventsPilingUp
+    exp_alerts:
+    - exp_labels: {severity: warning, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Over 50,000 events wait for delivery
+        description: Senders under shop/api are refused once max_events is reached.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_events_oldest_seconds{tidegate_namespace="shop",tidegate_limit="api"}', values: 3600+60x30}
+  - {series: 'tidegate_limit_events_oldest_seconds{tidegate_namespace="calm",tidegate_limit="api"}', values: 0+60x30}
+  alert_rule_test:
+  - {eval_time: 4m, alertname: TidegateEventsLate, exp_alerts: []}
+  - eval_time: 20m
+    alertname: TidegateEventsLate
+    exp_alerts:
+    - exp_labels: {severity: warning, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: An event has waited for over an hour
+        description: The upstream of shop/api is still throttled or failing, or release_rate is too low.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_events_failed_kept{tidegate_namespace="shop",tidegate_limit="api"}', values: 0 2x29}
+  - {series: 'tidegate_limit_events_failed_kept{tidegate_namespace="calm",tidegate_limit="api"}', values: 3x9 0x20}
+  alert_rule_test:
+  - eval_time: 20m
+    alertname: TidegateEventsFailed
+    exp_alerts:
+    - exp_labels: {severity: warning, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Events that were acknowledged could not be delivered
+        description: Retry or drop the failed events of shop/api on the status page, before they expire.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_events_refused{tidegate_namespace="shop",tidegate_limit="api"}', values: 0+1x30}
+  - {series: 'tidegate_limit_events_refused{tidegate_namespace="calm",tidegate_limit="api"}', values: 7x30}
+  alert_rule_test:
+  - eval_time: 20m
+    alertname: TidegateEventsRefused
+    exp_alerts:
+    - exp_labels: {severity: critical, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Events could not be stored, and their senders were refused
+        description: Check the store, and max_body, max_events and max_bytes of shop/api.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_events_expired{tidegate_namespace="shop",tidegate_limit="api"}', values: 0x9 1x20}
+  - {series: 'tidegate_limit_events_expired{tidegate_namespace="calm",tidegate_limit="api"}', values: 7x30}
+  alert_rule_test:
+  - eval_time: 20m
+    alertname: TidegateEventsExpired
+    exp_alerts:
+    - exp_labels: {severity: critical, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Events that were acknowledged have expired undelivered
+        description: Envoy's log names each event that shop/api lost.

@@ -76,3 +76,41 @@ groups:
     annotations:
       summary: Requests are refused because the fleet store is too slow
       description: "Check the load and the latency of the store behind {{ $labels.tidegate_namespace }}."
+
+  # Every proxy shows the whole fleet's backlog, so the gauges take max and not sum.
+  - alert: TidegateEventsPilingUp
+    expr: max by (tidegate_namespace, tidegate_limit) (tidegate_limit_events_backlog) > 50000
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: Over 50,000 events wait for delivery
+      description: "Senders under {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }} are refused once max_events is reached."
+
+  - alert: TidegateEventsLate
+    expr: max by (tidegate_namespace, tidegate_limit) (tidegate_limit_events_oldest_seconds) > 3600
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: An event has waited for over an hour
+      description: "The upstream of {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }} is still throttled or failing, or release_rate is too low."
+
+  - alert: TidegateEventsFailed
+    expr: max by (tidegate_namespace, tidegate_limit) (tidegate_limit_events_failed_kept) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: Events that were acknowledged could not be delivered
+      description: "Retry or drop the failed events of {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }} on the status page, before they expire."
+
+  - alert: TidegateEventsRefused
+    expr: sum by (tidegate_namespace, tidegate_limit) (increase(tidegate_limit_events_refused[5m])) > 0
+    labels: {severity: critical}
+    annotations:
+      summary: Events could not be stored, and their senders were refused
+      description: "Check the store, and max_body, max_events and max_bytes of {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }}."
+
+  - alert: TidegateEventsExpired
+    expr: sum by (tidegate_namespace, tidegate_limit) (increase(tidegate_limit_events_expired[1h])) > 0
+    labels: {severity: critical}
+    annotations:
+      summary: Events that were acknowledged have expired undelivered
+      description: "Envoy's log names each event that {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }} lost."

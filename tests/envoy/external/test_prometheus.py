@@ -8,7 +8,9 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from harness import ROOT, bucket, by_path, free_port, require, wait_until
+from harness import ROOT, Response, bucket, by_path, free_port, require, wait_until
+from harness.events import deferring, send, start_proxy
+from harness.fleet import Store
 from harness.server import serving
 
 FOLDER = ROOT / "envoy/observability"
@@ -26,14 +28,33 @@ def query(prometheus, expression):
 
 
 @pytest.fixture(scope="module")
-def prometheus(start_shared_envoy, tmp_path_factory):
-    tags = yaml.safe_load((FOLDER / "stats-tags.yaml").read_text())
-    policy = by_path({"per-user": bucket(2), "limit": bucket(9)}, namespace="my-shop")
-    envoy, directory = start_shared_envoy(policy, bootstrap=tags), tmp_path_factory.mktemp("prometheus")
+def store(tmp_path_factory):
+    with Store(tmp_path_factory.mktemp("redis"), free_port()) as store:
+        store.start()
+        yield store
+
+
+@pytest.fixture(scope="module")
+def envoy(start_shared_envoy, store):
+    """It has refused three requests. One event has failed, and two wait for a reset."""
+    tags, events = yaml.safe_load((FOLDER / "stats-tags.yaml").read_text()), deferring()
+    limits = {"per-user": bucket(2), "limit": bucket(9), "hooks": events["limits"]["events"]}
+    policy = by_path(limits, namespace="my-shop", fleet=events["fleet"])
+    envoy = start_proxy(start_shared_envoy, store, policy, bootstrap=tags)
     assert envoy.repeat(5, "/per-user") == [200, 200, 429, 429, 429]
+    answers = {"slow": [Response(429, {"retry-after": "900"})], "bad": [Response(429, {"retry-after": "1"})]}
+    envoy.upstream.handler = lambda it: (answers[it.headers["x-tool"]] or [Response(422)]).pop()
+    assert [send(envoy, tool, 0).status for tool in ["slow", "slow", "bad"]] == [202] * 3
+    return envoy
+
+
+@pytest.fixture(scope="module")
+def prometheus(envoy, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("prometheus")
     config = yaml.safe_load((FOLDER / "prometheus.yaml").read_text())
     del config["alerting"]
-    config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(FOLDER / "rules.yaml")]}
+    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    config["rule_files"] = [str(FOLDER / "rules.yaml")]
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{envoy.admin.port}"]}]
     (directory / "config.yaml").write_text(yaml.safe_dump(config))
     options = ["--config.file=config.yaml", "--storage.tsdb.path=data"]
@@ -52,7 +73,20 @@ def test_stats_become_series_labelled_by_namespace_and_limit(prometheus):
     assert {it["metric"]["tidegate_limit"]: it["value"][1] for it in series} == {
         "per-user": "3",
         "limit": "0",
+        "hooks": "0",
     }
+
+
+def test_stored_events_show_in_labelled_series_and_a_failed_one_fires_an_alert(prometheus):
+    own = 'tidegate_namespace="my-shop",tidegate_limit="hooks"'
+    firing = f'ALERTS{{alertname="TidegateEventsFailed",alertstate="firing",{own}}}'
+    wait_until(lambda: query(prometheus, firing), "the alert", timeout=60)
+    series = query(prometheus, f'{{__name__=~"tidegate_limit_events_.*",{own}}}')
+    values = {it["metric"]["__name__"].split("_events_")[1]: int(it["value"][1]) for it in series}
+    assert values.pop("bytes") > 3 * 200
+    assert values.pop("oldest_seconds") >= 1
+    quiet = dict.fromkeys(["refused", "delivered", "retried", "expired"], 0)
+    assert values == {"stored": 3, "backlog": 2, "failed": 1, "failed_kept": 1} | quiet
 
 
 def test_every_stat_that_a_rule_reads_exists(prometheus):
@@ -75,4 +109,4 @@ def test_the_dashboards_variables_list_the_namespaces_and_limits(prometheus):
     for variable in DASHBOARD["templating"]["list"][1:]:
         selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         found[variable["name"]] = {it["metric"][label] for it in query(prometheus, selector)}
-    assert found == {"namespace": {"my-shop"}, "limit": {"per-user", "limit"}}
+    assert found == {"namespace": {"my-shop"}, "limit": {"per-user", "limit", "hooks"}}
