@@ -231,11 +231,13 @@ def documented_rules(page, start):
 def test_the_documented_permissions_are_enough_and_only_defer_needs_them(pair, store, tool, configure):
     usual = documented_rules("fleet.md", "on >PASSWORD ")
     more = documented_rules("deferred-events.md", "")
-    login = {"fleet": settings(replicas=2, username="tidegate", password_env="PASSWORD")}
+    # Earlier tests' policies call the store while they drain.
+    user = f"user-{secrets.token_hex(4)}"
+    login = {"fleet": settings(replicas=2, username=user, password_env="PASSWORD")}
     vm, key = environment(PASSWORD="a password"), new_tool()
 
     def allow(*rules):
-        store.client.execute_command("ACL", "SETUSER", "tidegate", "reset", "on", ">a password", *rules)
+        store.client.execute_command("ACL", "SETUSER", user, "reset", "on", ">a password", *rules)
 
     allow(*usual)
     limits = {"events": {"key": ["header:x-tool"], "upstream": {"max_wait": "0s"}}, "two": bucket(2)}
@@ -243,7 +245,9 @@ def test_the_documented_permissions_are_enough_and_only_defer_needs_them(pair, s
     tool.refusal = None
     assert [send(pair[number % 2], "usual", number).status for number in range(3)] == [200, 200, 429]
     assert [proxy.count("fleet_failures", namespace=namespace) for proxy in pair] == [0, 0]
-    assert store.client.execute_command("ACL", "LOG") == []
+    assert [
+        entry for entry in store.client.execute_command("ACL", "LOG", 128) if user.encode() in entry
+    ] == []
 
     tool.refusal = THROTTLED
     configure(deferring() | login, vm=vm)
