@@ -1,5 +1,6 @@
 """Deferred events on one proxy: what is stored, what is answered, and what arrives."""
 
+import operator
 import time
 
 import pytest
@@ -192,6 +193,9 @@ def test_headers_arrive_as_sent_and_the_routes_rewrite_is_skipped(proxy, tool, k
     id = proxy.request("/old?a=%2f", own + forged, "POST", b"hello").json()["id"]
     wait_for_all(proxy)
     direct, late = tool.accepted
+    logged = ("/new?a=%2f", 202, "deferred", "tidegate_deferred")
+    fields = operator.itemgetter("path", "response_code", "outcome", "response_code_details")
+    wait_until(lambda: logged in map(fields, proxy.access_log()), "the access log's line")
     assert (direct.path, late.path) == ("/new?a=%2f", "/old?a=%2f")
     for name in ["host", "x-twice", "x-bytes", "x-empty", "content-length", "x-forwarded-proto"]:
         assert late.headers.get_all(name) == direct.headers.get_all(name) is not None, name
