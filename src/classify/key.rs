@@ -138,6 +138,10 @@ fn add_elements(digest: &mut Digest, tag: u8, values: &Values<'_>) {
 
 #[cold]
 fn network(address: Ipv6Addr, prefix: u8) -> IpAddr {
+    // A whole address already tells such clients apart.
+    if let Some(client) = super::address::embedded(address).filter(|_| prefix < 128) {
+        return client.into();
+    }
     Ipv6Net::new(address, prefix).map_or(address, |network| network.network()).into()
 }
 

@@ -5,6 +5,7 @@
 //! The module runs with cold caches, where a call to another function costs more than its work. So
 //! the usual request's steps are `inline(always)`, and what branches off them is `cold`.
 
+mod address;
 pub mod attribute;
 mod index;
 mod key;

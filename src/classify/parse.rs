@@ -1,7 +1,6 @@
 //! The parts of a request that have a syntax. Each takes one pass.
 
 use std::borrow::Cow;
-use std::net::{IpAddr, SocketAddrV6};
 
 use percent_encoding::percent_decode;
 
@@ -61,50 +60,9 @@ pub(super) fn cookie_text(text: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// The bytes before and after the first `separator`. Without one, all come before.
-fn split_once(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
+pub(super) fn split_once(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
     let mut halves = bytes.splitn(2, |byte| *byte == separator);
     (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
-}
-
-/// The address in the last entry of a list.
-pub(super) fn last_address(list: &[u8]) -> Option<IpAddr> {
-    address(list.rsplit(|byte| *byte == b',').next()?)
-}
-
-/// An address, which may have a port or brackets.
-pub(super) fn address(text: &[u8]) -> Option<IpAddr> {
-    let text = text.trim_ascii();
-    ipv4(text).or_else(|| ipv6_or_bracketed(text))
-}
-
-/// `1.2.3.4` or `1.2.3.4:5`, in a fraction of the standard parser's time.
-fn ipv4(text: &[u8]) -> Option<IpAddr> {
-    let (mut rest, mut octets) = (text, [0; 4]);
-    for (index, octet) in octets.iter_mut().enumerate() {
-        if index > 0 {
-            let [b'.', after @ ..] = rest else { return None };
-            rest = after;
-        }
-        let [first @ b'0'..=b'9', after @ ..] = rest else { return None };
-        (*octet, rest) = (first - b'0', after);
-        // A leading zero is followed by no digit.
-        while let ([digit @ b'0'..=b'9', after @ ..], 1..) = (rest, *octet) {
-            (*octet, rest) = (octet.checked_mul(10)?.checked_add(digit - b'0')?, after);
-        }
-    }
-    let next = |port: u32, byte: &u8| Some(10 * port + char::from(*byte).to_digit(10)?).filter(|port| *port < 1 << 16);
-    match rest {
-        [] => Some(octets.into()),
-        [b':', port @ ..] if !port.is_empty() => port.iter().try_fold(0, next).map(|_| octets.into()),
-        _ => None,
-    }
-}
-
-#[inline(never)]
-fn ipv6_or_bracketed(text: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(text).ok()?;
-    let bare = |_| text.trim_start_matches('[').trim_end_matches(']').parse();
-    Some(text.parse::<SocketAddrV6>().map(|socket| IpAddr::V6(*socket.ip())).or_else(bare).ok()?.to_canonical())
 }
 
 /// An authority without its port or final dot.

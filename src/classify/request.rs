@@ -8,6 +8,7 @@ use std::cell::{Cell, OnceCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use super::address;
 use super::attribute::{self, Attribute, Attributes, Value};
 use super::memo::Memo;
 use super::parse::{self, Pair, Pairs};
@@ -90,11 +91,11 @@ impl<'a> Request<'a> {
     #[inline(never)]
     pub fn address(&self, source: &Source) -> Option<IpAddr> {
         let Source::IpHeader(name) = source else {
-            let read = || parse::address(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
+            let read = || address::read(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
             return *self.address.get_or_init(read);
         };
         let line = self.lines(name).last;
-        let read = || parse::last_address(line);
+        let read = || address::last(name, line);
         if line.len() <= GLANCE { read() } else { self.kept().addresses.get(&[name.as_bytes()], read) }
     }
 

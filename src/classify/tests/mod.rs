@@ -1,5 +1,6 @@
 //! From requests to rules and keys.
 
+mod addresses;
 mod index;
 mod rules;
 mod sources;
