@@ -20,7 +20,7 @@ macro_rules! columns {
 }
 
 columns! {
-    TIME "time" ["start_time", "timestamp", "time", "time_iso8601", "time_local"];
+    TIME "time" ["start_time", "startutc", "startlocal", "timestamp", "time", "time_iso8601", "time_local"];
     METHOD "method" ["method", "request_method"];
     PATH "path" ["path", "x_envoy_origin_path", "x_envoy_original_path", "request_uri", "uri", "url"];
     HOST "host" ["authority", "host"];
@@ -38,6 +38,20 @@ columns! {
     REQUEST_ID "header:x-request-id" ["header:x_request_id", "x_request_id", "request_id"];
     QUERY "query" [];
 }
+
+/// The fields of Traefik, Caddy, Kong and nginx. They give way to those above, and may also hold a source of their name.
+const OF_PROXIES: [(usize, &[&str]); 10] = [
+    (TIME, &["started_at", "ts", "msec"]),
+    (METHOD, &["requestmethod", "request.method"]),
+    (PATH, &["requestpath", "request.uri"]),
+    (HOST, &["requesthost", "requestaddr", "request.host", "request.headers.host", "http_host", "vhost"]),
+    (ADDRESS, &["clienthost", "clientaddr", "request.client_ip", "request.remote_ip", "request.remote_addr"]),
+    (STATUS, &["downstreamstatus", "response.status"]),
+    (DURATION, &["latencies.request"]),
+    (BYTES_IN, &["requestcontentsize", "bytes_read", "request.size", "request_length"]),
+    (BYTES_OUT, &["downstreamcontentsize", "size", "response.size"]),
+    (ROUTE, &["routername", "route.name"]),
+];
 
 /// What a gate reads of a response, in the commonest spellings.
 const SIGNALS: [&str; 8] = [
@@ -89,6 +103,8 @@ pub struct Columns {
     by_name: HashMap<String, usize>,
     /// The columns that a JSON field fills, each with the field's rank among those that could.
     by_field: HashMap<String, Vec<(usize, usize)>>,
+    /// The JSON objects that hold such fields.
+    nests: HashSet<String>,
     needed: HashSet<String>,
 }
 
@@ -104,6 +120,12 @@ impl Columns {
         for (name, fields) in FIXED {
             columns.add_column(name, fields.iter().map(|field| (*field).into()).collect());
         }
+        for (column, fields) in OF_PROXIES {
+            columns.all[column].fields.extend(fields.iter().map(|field| (*field).into()));
+        }
+        columns
+            .nests
+            .extend(["request", "request.headers", "response", "response.headers", "resp_headers"].map(String::from));
         columns.header(":method");
         columns.header(":path");
         needs::sources(policy).into_iter().for_each(|source| columns.add_source(policy, source));
@@ -119,6 +141,7 @@ impl Columns {
         for (index, column) in columns.all.iter().enumerate() {
             for (rank, field) in column.fields.iter().enumerate() {
                 columns.by_field.entry(field.clone()).or_default().push((index, rank));
+                columns.nests.extend(field.match_indices('.').map(|(end, _)| field[..end].into()));
             }
         }
         Ok(columns)
@@ -126,6 +149,10 @@ impl Columns {
 
     pub fn filled_by(&self, field: &str) -> &[(usize, usize)] {
         self.by_field.get(&normal(field)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn is_nest(&self, field: &str) -> bool {
+        self.nests.contains(&normal(field))
     }
 
     fn add_column(&mut self, name: &str, fields: Vec<String>) -> usize {

@@ -7,7 +7,9 @@ use tidegate::sim::{Request, Response};
 use tidegate::units::{Span, Time};
 
 use super::columns::*;
-use super::formats::{self, Json, Row};
+use super::formats::{self, Row};
+use super::json::Json;
+use super::prefix::{Format, Found};
 use crate::offline;
 
 /// A request, with only the values that the policy reads.
@@ -83,7 +85,22 @@ fn packed<'a>(values: impl Iterator<Item = &'a [u8]> + Clone) -> Vec<u8> {
     packed
 }
 
-/// Reads the lines of one log.
+pub const UNKNOWN: &str = "not JSON, the combined format, or the default format of Envoy or HAProxy";
+
+/// Why a record could not be read.
+pub struct Fault {
+    pub cause: String,
+    /// If not, it may be JSON that holds a line.
+    pub is_request: bool,
+}
+
+impl<T: Into<String>> From<T> for Fault {
+    fn from(cause: T) -> Self {
+        Self { cause: cause.into(), is_request: true }
+    }
+}
+
+/// Reads the records of one log.
 pub struct Parser {
     trusted_hops: usize,
     json: Json,
@@ -102,32 +119,49 @@ impl Parser {
     }
 
     /// `None` for a sound line about something that would never have reached the filter.
-    pub fn parse(&mut self, line: &[u8], columns: &Columns, origin: (u32, u64)) -> Result<Option<Entry>, String> {
+    pub fn parse(&mut self, found: &Found<'_>, columns: &Columns, origin: (u32, u64)) -> Result<Option<Entry>, Fault> {
         let (text, mut row);
-        row = Row(std::iter::repeat_with(|| None).take(columns.all.len()).collect());
-        if line.starts_with(b"{") {
-            text = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed);
-            self.json.read(&text, columns, &mut row).map_err(|error| format!("not JSON: {error}"))?;
-        } else if line.starts_with(b"[") {
-            formats::envoy(line, &mut row).ok_or("not in the default format of Envoy or Istio")?;
-        } else {
-            formats::combined(line, &mut row).ok_or("not JSON, Envoy's default format or the combined format")?;
+        row = Row::new(columns.all.len());
+        let line = found.record.trim_ascii();
+        let is_request = match found.format {
+            Format::Json => {
+                text = str::from_utf8(line).map_or_else(|_| String::from_utf8_lossy(line), Cow::Borrowed);
+                self.json.read(found.prefix, &text, columns, &mut row).map_err(|error| format!("not JSON: {error}"))?
+            }
+            Format::Envoy => {
+                formats::envoy(line, &mut row).map(|()| true).ok_or("not in the default format of Envoy or Istio")?
+            }
+            Format::Combined => formats::combined(line, &mut row).map(|()| true).ok_or("not in the combined format")?,
+            Format::HaProxy => formats::haproxy(line, &mut row).ok_or("not in HAProxy's HTTP format")?,
+            Format::Cri | Format::Unknown => return Err(UNKNOWN.into()),
+        };
+        if !is_request {
+            return Ok(None);
         }
-        if let Some(column) = [TIME, METHOD, PATH].into_iter().find(|column| row.0[*column].is_none()) {
+        if let Some(column) = [TIME, METHOD, PATH].into_iter().find(|column| row.values[*column].is_none()) {
             let name = &columns.all[column].name;
-            return Err(format!("no field for the request's {name}; name one with --field {name}=FIELD"));
+            return Err(Fault {
+                cause: format!("no field for the request's {name}; name one with --field {name}=FIELD"),
+                is_request: row.values[METHOD].is_some() && [PATH, STATUS].iter().any(|it| row.values[*it].is_some()),
+            });
         }
-        let time = self.time(row.get(TIME).unwrap_or_default())?;
+        let mut time = self.time(row.get(TIME).unwrap_or_default())?;
         let status = number(&row, STATUS, columns)?.unwrap_or(200.0) as u16;
         let details = row.get(DETAILS).unwrap_or_default();
         if row.get(METHOD).is_none() || details == b"cors_response" || details.starts_with(b"jwt_authn_access_denied") {
             return Ok(None);
         }
-        let micros = number(&row, DURATION, columns)?.unwrap_or(0.0) * 1e3;
+        let micros = match number(&row, DURATION, columns) {
+            Ok(units) => units.unwrap_or(0.0) * row.millis_per_unit * 1e3,
+            Err(cause) => with_units(row.get(DURATION).unwrap_or_default()).ok_or(cause)?,
+        };
+        if row.is_timed_at_end {
+            time = Time(time.0.saturating_sub(micros.round() as u64));
+        }
         let delay = number(&row, DELAY, columns).ok().flatten().unwrap_or(0.0) * 1e6;
         self.resolve(&mut row);
         for column in columns.needs.iter().flat_map(|need| &need.columns) {
-            self.carried[*column] |= row.0[*column].is_some();
+            self.carried[*column] |= row.values[*column].is_some();
         }
         let values = packed(columns.feeds.iter().map(|(column, _)| row.get(*column).unwrap_or_default()));
         Ok(Some(Entry { time, origin, status, upstream_time: Span((micros - delay) as u64).min(Span::DAY), values }))
@@ -143,6 +177,10 @@ impl Parser {
         if !self.carried[QUERY] && row.get(PATH).is_some_and(|path| memchr::memchr(b'?', path).is_some()) {
             self.carried[QUERY] = true;
         }
+        // Traefik gives X-Forwarded-For in place of the client, and some formats for Apache do.
+        if let Some(list) = row.values[ADDRESS].take_if(|address| address.contains(&b',')) {
+            row.set(FORWARDED_FOR, list);
+        }
         if row.get(ADDRESS).is_none() || self.trusted_hops > 0 {
             let mut entries = row.get(FORWARDED_FOR).into_iter().flat_map(|list| list.rsplit(|byte| *byte == b','));
             // Envoy's own logs have the peer as the last entry. Those of nginx have it apart.
@@ -155,7 +193,8 @@ impl Parser {
         }
         // This tells an address from a host name or a socket's path. The filter's own parser does the rest.
         let is_address = |text: &[u8]| {
-            text.iter().all(|byte| matches!(byte, b'0'..=b':' | b'.' | b'a'..=b'f' | b'A'..=b'F' | b'[' | b']'))
+            let is_usual = |byte: &&u8| matches!(byte, b'0'..=b':' | b'.' | b'a'..=b'f' | b'A'..=b'F' | b'[' | b']');
+            text.iter().find(|byte| !is_usual(byte)).is_none_or(|byte| *byte == b'%')
         };
         self.without_address += u64::from(!row.get(ADDRESS).is_some_and(is_address));
     }
@@ -204,15 +243,24 @@ fn number(row: &Row<'_>, column: usize, columns: &Columns) -> Result<Option<f64>
     row.get(column).map(parse).transpose()
 }
 
-/// RFC 3339, the combined format's `05/Jan/2026:12:00:00 +0100`, or Unix time in seconds or milliseconds.
+/// The microseconds in a duration such as `1.5ms`.
+fn with_units(text: &[u8]) -> Option<f64> {
+    let duration = str::from_utf8(text).ok()?.parse::<jiff::SignedDuration>().ok()?;
+    (!duration.is_negative()).then(|| duration.as_secs_f64() * 1e6)
+}
+
+/// RFC 3339, the combined format's `05/Jan/2026:12:00:00 +0100`, Caddy's `2026/01/05 12:00:00` in UTC, or Unix time.
 fn time(text: &[u8]) -> Option<Time> {
     let text = str::from_utf8(text).ok()?;
     let micros = match text.as_bytes() {
         [_, _, b'/', ..] => jiff::Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text).ok()?.as_microsecond(),
         [_, _, _, _, b'-', ..] => text.parse::<jiff::Timestamp>().ok()?.as_microsecond(),
+        [_, _, _, _, b'/', ..] => (text.replace('/', "-") + "Z").parse::<jiff::Timestamp>().ok()?.as_microsecond(),
         _ => match text.parse::<f64>().ok()? {
             seconds @ 1e9..1e10 => (seconds * 1e6).round() as i64,
             millis @ 1e12..1e13 => (millis * 1e3).round() as i64,
+            micros @ 1e15..1e16 => micros as i64,
+            nanos @ 1e18..1e19 => (nanos / 1e3).round() as i64,
             _ => return None,
         },
     };

@@ -1,36 +1,44 @@
-//! The formats of a log line. Each fills a [`Row`], and none interprets a value.
+//! The text formats of a record. Each fills a [`Row`], and none interprets a value.
 
 use std::borrow::Cow;
-use std::fmt;
 
 use memchr::{memchr, memchr2, memmem};
-use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
-use serde_json::value::RawValue;
 
 use super::columns::*;
 
-/// A value for each column: `None` if the line has no such field, and empty if the field is blank.
-pub struct Row<'a>(pub Vec<Option<Cow<'a, [u8]>>>);
+pub struct Row<'a> {
+    /// A value for each column: `None` if the line has no such field, and empty if the field is blank.
+    pub values: Vec<Option<Cow<'a, [u8]>>>,
+    /// For the duration.
+    pub millis_per_unit: f64,
+    /// Whether the time is that of the response's end.
+    pub is_timed_at_end: bool,
+}
 
 impl<'a> Row<'a> {
+    pub fn new(columns: usize) -> Self {
+        let values = std::iter::repeat_with(|| None).take(columns).collect();
+        Self { values, millis_per_unit: 1.0, is_timed_at_end: false }
+    }
+
     #[inline]
     pub fn set(&mut self, column: usize, value: impl Into<Cow<'a, [u8]>>) {
         let value = value.into();
-        self.0[column] = Some(if *value == *b"-" { Cow::Borrowed(b"") } else { value });
+        self.values[column] = Some(if *value == *b"-" { Cow::Borrowed(b"") } else { value });
     }
 
     pub fn get(&self, column: usize) -> Option<&[u8]> {
-        self.0[column].as_deref().filter(|value| !value.is_empty())
+        self.values[column].as_deref().filter(|value| !value.is_empty())
     }
 
     /// `GET /path HTTP/1.1`. Anything else leaves the method blank.
-    fn set_request(&mut self, line: &'a [u8]) {
+    pub fn set_request<'t>(&mut self, line: &'t [u8], keep: impl Fn(&'t [u8]) -> Cow<'a, [u8]>) {
         let (method, rest) = split(line, b' ').unwrap_or_default();
         let is_word = method.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'-');
         let protocol =
             memchr::memrchr(b' ', rest).filter(|at| rest[at + 1..].starts_with(b"HTTP") || rest.ends_with(b" -"));
-        self.set(METHOD, if is_word { method } else { b"" });
-        self.set(PATH, unescaped(&rest[..protocol.unwrap_or(rest.len())]));
+        self.set(METHOD, keep(if is_word { method } else { b"" }));
+        self.set(PATH, keep(&rest[..protocol.unwrap_or(rest.len())]));
     }
 }
 
@@ -47,15 +55,25 @@ fn words(text: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     text.split(|byte| *byte == b' ').filter(|word| !word.is_empty())
 }
 
+fn hex(text: &[u8]) -> Option<u8> {
+    u8::from_str_radix(str::from_utf8(text.get(..2)?).ok()?, 16).ok()
+}
+
 /// Undoes the `\x22` of nginx and the `\"` of Apache.
+#[inline]
 fn unescaped(text: &[u8]) -> Cow<'_, [u8]> {
+    unescaped_by(b'\\', text, |after| match after {
+        [byte @ (b'"' | b'\\'), ..] => Some((*byte, 1)),
+        _ => Some((hex(after.strip_prefix(b"x")?)?, 3)),
+    })
+}
+
+/// `read` gives the byte that the text after a `mark` stands for, and that text's length.
+#[inline]
+fn unescaped_by(mark: u8, text: &[u8], read: impl Fn(&[u8]) -> Option<(u8, usize)>) -> Cow<'_, [u8]> {
     let (mut out, mut rest) = (Vec::new(), text);
-    while let Some((before, after)) = split(rest, b'\\') {
-        let hex = || u8::from_str_radix(str::from_utf8(after.strip_prefix(b"x")?.get(..2)?).ok()?, 16).ok();
-        let (byte, length) = match after.first() {
-            Some(&byte @ (b'"' | b'\\')) => (byte, 1),
-            _ => hex().map_or((b'\\', 0), |byte| (byte, 3)),
-        };
+    while let Some((before, after)) = split(rest, mark) {
+        let (byte, length) = read(after).unwrap_or((mark, 0));
         out.extend_from_slice(before);
         out.push(byte);
         rest = &after[length..];
@@ -76,20 +94,27 @@ fn quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// `ADDRESS - USER [TIME] "REQUEST" STATUS BYTES "REFERER" "AGENT"`, of nginx and Apache. The last two may be
-/// missing, X-Forwarded-For may follow them, and a virtual host may come first.
+/// missing, X-Forwarded-For or a proxy's own fields may follow them, and a virtual host may come first.
 pub fn combined<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<()> {
-    let (head, rest) = split(line, b'[')?;
-    let mut head = words(head);
+    let (before, rest) = split(line, b'[')?;
+    let mut head = words(before);
     let (first, second) = (head.next()?, head.next()?);
-    let has_host = second != b"-" && str::from_utf8(second).is_ok_and(|text| text.parse::<std::net::IpAddr>().is_ok());
-    if has_host {
+    if first.ends_with(b",") {
+        row.set(ADDRESS, &before[..memmem::find(before, b" - ")?]);
+    } else if second != b"-" && str::from_utf8(second).is_ok_and(|text| text.parse::<std::net::IpAddr>().is_ok()) {
         row.set(HOST, first);
+        row.set(ADDRESS, second);
+    } else {
+        row.set(ADDRESS, first);
     }
-    row.set(ADDRESS, if has_host { second } else { first });
-    let (time, rest) = split(rest, b']')?;
+    let (mut time, mut rest) = split(rest, b']')?;
+    // Older releases of ingress-nginx give the client again, in brackets.
+    if rest.starts_with(b" - ") {
+        (time, rest) = split(split(rest, b'[')?.1, b']')?;
+    }
     row.set(TIME, time);
     let (request, rest) = quoted(rest)?;
-    row.set_request(request);
+    row.set_request(request, unescaped);
     let (numbers, mut rest) = rest.split_at(memchr(b'"', rest).unwrap_or(rest.len()));
     let mut numbers = words(numbers);
     row.set(STATUS, numbers.next()?);
@@ -99,9 +124,36 @@ pub fn combined<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<()> {
         row.set(column, unescaped(value));
         rest = after;
     }
+    if !rest.is_empty() {
+        proxy_fields(rest, row);
+    }
     // More fields may follow, but not one that was cut short, and not the start of another line.
     let is_cut = rest.trim_ascii().starts_with(b"\"") && quoted(rest).is_none();
     (!is_cut && !has_time(rest) && !numbers.any(|word| word.ends_with(b"]"))).then_some(())
+}
+
+/// What Traefik, ingress-nginx and HAProxy add to the combined format.
+fn proxy_fields<'a>(text: &'a [u8], row: &mut Row<'a>) -> Option<()> {
+    let is_number = |word: &&[u8]| !word.is_empty() && word.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+    let mut fields = words(text);
+    let (first, second, third) = (fields.next().filter(is_number)?, fields.next()?, fields.next()?);
+    match (second[0], third[0]) {
+        // COUNT "ROUTER" "SERVER" 3ms
+        (b'"', _) => {
+            row.set(DURATION, fields.next_back()?.strip_suffix(b"ms").filter(is_number)?);
+            row.set(ROUTE, quoted(second)?.0);
+        }
+        // LENGTH SECONDS [UPSTREAM] …
+        (_, b'[') if is_number(&second) => {
+            row.set(BYTES_IN, first);
+            row.set(DURATION, second);
+            row.millis_per_unit = 1e3;
+        }
+        // PORT MILLISECONDS "FRONTEND" "BACKEND" "SERVER", and five timers
+        (_, b'"') if is_number(&second) => row.set(DURATION, fields.nth(6).filter(is_number)?),
+        _ => {}
+    }
+    Some(())
 }
 
 /// The default text formats of Envoy and of Istio, which has more fields in the middle and at the end.
@@ -113,7 +165,7 @@ pub fn envoy<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<()> {
     // A path may hold a quote, but no space.
     let protocol = memchr::memchr_iter(b' ', rest).nth(1)?;
     let (request, rest) = rest.split_at(protocol + memchr(b'"', &rest[protocol..])?);
-    row.set_request(request);
+    row.set_request(request, unescaped);
     let (mut numbers, mut rest) = split(&rest[1..], b'"')?;
     let mut middle = words(numbers);
     row.set(STATUS, middle.next()?);
@@ -142,82 +194,30 @@ pub fn envoy<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<()> {
     Some(())
 }
 
-/// How many fields a log's layout holds, and the longest name in it. Others are looked up on every line.
-const MAX_LAYOUT: usize = 256;
-
-/// Reads lines that are JSON objects.
-#[derive(Default)]
-pub struct Json {
-    /// The field that was last seen at each position, and what it fills. A log's lines nearly all agree.
-    layout: Vec<(String, Vec<(usize, usize)>)>,
-    /// For each column, the rank of the field that filled it.
-    ranks: Vec<usize>,
-}
-
-struct Fields<'s, 'a>(&'s mut Json, &'s Columns, &'s mut Row<'a>);
-
-#[derive(serde::Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl Json {
-    pub fn read<'a>(&mut self, line: &'a str, columns: &Columns, row: &mut Row<'a>) -> serde_json::Result<()> {
-        self.ranks.clear();
-        self.ranks.resize(columns.all.len(), usize::MAX);
-        let mut input = serde_json::Deserializer::from_str(line);
-        input.deserialize_map(Fields(self, columns, row))?;
-        input.end()
+/// HAProxy's `option httplog` and `httpslog`: `CLIENT:PORT [TIME] FRONTEND BACKEND/SERVER TIMERS STATUS BYTES … "REQUEST"`.
+/// Says whether it is a request, and not a TCP connection or a failed handshake.
+pub fn haproxy<'a>(line: &'a [u8], row: &mut Row<'a>) -> Option<bool> {
+    let (head, request) = line.split_at(memchr(b'"', line).unwrap_or(line.len()));
+    let mut head = words(head);
+    let (client, time) = (head.next()?, head.next()?.strip_prefix(b"[")?);
+    // ingress-nginx begins so for a TCP or UDP service, with a space in the time.
+    let is_stream = !time.ends_with(b"]");
+    let (frontend, second) = (head.next()?, head.next()?);
+    if frontend.ends_with(b":") || is_stream {
+        return (!is_stream || matches!(second, b"TCP" | b"UDP")).then_some(false);
     }
-}
-
-impl<'a> Visitor<'a> for Fields<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("an object")
+    let timers = head.next()?.rsplit(|byte| *byte == b'/');
+    if timers.clone().count() == 3 && request.is_empty() && head.nth(3).is_some() {
+        return Some(false);
     }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut fields: A) -> Result<(), A::Error> {
-        let (Self(Json { layout, ranks }, columns, row), mut position) = (self, 0);
-        while let Some(Text(name)) = fields.next_key()? {
-            // Some writers leave blank fields out, and some shuffle them all.
-            let known = layout.iter().skip(position).position(|(own, _)| *own == name);
-            let filled = if position < MAX_LAYOUT && name.len() <= MAX_LAYOUT {
-                match known {
-                    Some(ahead) => layout.swap(position, position + ahead),
-                    None => {
-                        layout.truncate(MAX_LAYOUT - 1);
-                        layout.insert(position, (name.as_ref().into(), columns.filled_by(&name).to_vec()));
-                    }
-                }
-                position += 1;
-                &layout[position - 1].1
-            } else {
-                columns.filled_by(&name)
-            };
-            if filled.is_empty() {
-                fields.next_value::<IgnoredAny>()?;
-                continue;
-            }
-            let value = value(fields.next_value()?).map_err(serde::de::Error::custom)?;
-            for &(column, rank) in filled {
-                // A blank field gives way to any other.
-                let rank = if value.is_empty() || *value == *b"-" { usize::MAX } else { rank };
-                if rank <= ranks[column] {
-                    ranks[column] = rank;
-                    row.set(column, value.clone());
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// A string's text, nothing for null, and the JSON of anything else.
-fn value(raw: &RawValue) -> serde_json::Result<Cow<'_, [u8]>> {
-    Ok(match raw.get().as_bytes() {
-        b"null" => Cow::Borrowed(b""),
-        [b'"', inner @ .., b'"'] if memchr(b'\\', inner).is_none() => inner.into(),
-        [b'"', ..] => serde_json::from_str::<String>(raw.get())?.into_bytes().into(),
-        other => other.into(),
-    })
+    // `option logasap` puts a plus before what is not final, and -1 stands for none.
+    let number = |text: &'a [u8]| if text == b"-1" { b"0" } else { text.strip_prefix(b"+").unwrap_or(text) };
+    row.set(ADDRESS, &client[..memchr::memrchr(b':', client)?]);
+    row.set(TIME, [&time[..time.len() - 1], b" +0000"].concat());
+    row.set(DURATION, number(timers.clone().next()?));
+    row.set(STATUS, number(head.next()?));
+    row.set(BYTES_OUT, number(head.next()?));
+    let (request, rest) = split(request.get(1..)?, b'"')?;
+    row.set_request(request, |target| unescaped_by(b'#', target, |after| Some((hex(after)?, 2))));
+    (!rest.contains(&b'"')).then_some(true)
 }

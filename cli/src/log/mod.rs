@@ -1,9 +1,14 @@
-//! Access logs as one stream of requests in order of time, in memory that does not grow with their length.
+//! Access logs as one stream of requests in order of time, in bounded memory.
 
+mod chatter;
 mod columns;
 mod entry;
 mod formats;
+mod json;
 mod order;
+mod parts;
+mod prefix;
+mod reader;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -14,6 +19,7 @@ pub use entry::Entry;
 use entry::Parser;
 use flate2::read::MultiGzDecoder;
 use order::Sorter;
+use reader::{Line, Reader};
 use serde::Serialize;
 use tidegate::units::{Span, Time};
 
@@ -30,17 +36,26 @@ pub struct Unreadable {
     pub text: String,
 }
 
+/// How late a line may come, and still be put in its place.
+#[derive(Clone, Copy)]
+pub struct Disorder {
+    pub usual: Span,
+    /// In a log that names pods. kubectl, stern and Compose give one pod's past, and then the next one's.
+    pub among_pods: Span,
+}
+
 /// One log, and what has been seen of it.
 pub struct Log {
     pub name: String,
     /// `None` once it has ended.
     lines: Option<BufReader<Box<dyn Read>>>,
     buffer: Vec<u8>,
-    origin: (u32, u64),
-    parser: Parser,
+    lines_read: u64,
+    reader: Reader,
+    disorder: Disorder,
     sorter: Sorter,
     pub requests: u64,
-    /// Sound lines about something that would never have reached the filter.
+    /// Sound lines about something that would never have reached the filter, and the proxy's own messages.
     pub ignored: u64,
     pub skipped: u64,
     pub first_skipped: Option<Unreadable>,
@@ -67,7 +82,13 @@ impl Log {
             self.lines.as_ref()?;
             match self.read_line(columns) {
                 Ok(true) => {}
-                ended => (self.lines, self.failure) = (None, ended.err()),
+                ended => {
+                    (self.lines, self.failure) = (None, ended.err());
+                    while let Some((line, text)) = self.reader.finish(columns) {
+                        self.buffer = text;
+                        self.count(line);
+                    }
+                }
             }
         }
     }
@@ -84,36 +105,43 @@ impl Log {
         } else if lines.take(MAX_LINE as u64).read_until(b'\n', &mut self.buffer)? == 0 {
             return Ok(false);
         }
-        self.origin.1 += 1;
-        // Files that were joined have a byte-order mark at each seam.
-        let line = self.buffer.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&self.buffer).trim_ascii();
-        let parsed = if self.buffer.len() == MAX_LINE && !self.buffer.ends_with(b"\n") {
+        self.lines_read += 1;
+        let line = if self.buffer.len() == MAX_LINE && !self.buffer.ends_with(b"\n") {
             lines.skip_until(b'\n')?;
-            Err("longer than 1 MiB".into())
-        } else if memchr::memchr(b'\r', line).is_some() {
-            Err("has a carriage return inside it; lines must end in LF or CRLF".into())
-        } else if line.is_empty() {
-            return Ok(true);
+            self.reader.origin.1 = self.lines_read;
+            Line::Unreadable(reader::TOO_LONG.into())
         } else {
-            self.parser.parse(line, columns, self.origin)
+            let ([text @ .., b'\r', b'\n'] | [text @ .., b'\n'] | text) = self.buffer.as_slice();
+            self.reader.read(prefix::without_mark(text), self.lines_read, columns)
         };
-        match parsed {
-            Ok(Some(entry)) => {
+        self.count(line);
+        Ok(true)
+    }
+
+    /// Its text is in the buffer.
+    #[inline]
+    fn count(&mut self, line: Line) {
+        match line {
+            Line::Request(entry) => {
                 self.requests += 1;
+                if self.reader.has_pods {
+                    self.sorter.disorder = self.disorder.among_pods;
+                }
                 self.sorter.push(entry);
             }
-            Ok(None) => self.ignored += 1,
-            Err(cause) => {
+            Line::Ignored => self.ignored += 1,
+            Line::Unreadable(cause) => {
                 self.skipped += 1;
+                let text = self.buffer.trim_ascii();
                 self.first_skipped.get_or_insert_with(|| Unreadable {
                     file: self.name.clone(),
-                    line: self.origin.1,
+                    line: self.reader.origin.1,
                     cause: text::printable(&cause),
-                    text: text::printable(&String::from_utf8_lossy(&line[..line.len().min(200)])),
+                    text: text::printable(&String::from_utf8_lossy(&text[..text.len().min(200)])),
                 });
             }
+            Line::Nothing => {}
         }
-        Ok(true)
     }
 
     /// Whether the lines within the disorder allowed have ever been too large to hold.
@@ -124,8 +152,8 @@ impl Log {
     /// What the policy reads and this log has no field for, each with the number of requests that lacked it.
     pub fn lacks<'a>(&'a self, columns: &'a Columns) -> impl Iterator<Item = (&'a str, u64)> {
         let lacking = columns.needs.iter().map(|need| match need.columns.as_slice() {
-            [columns::ADDRESS] => (need.name.as_str(), self.parser.without_address),
-            any if any.iter().any(|column| self.parser.carried[*column]) => (need.name.as_str(), 0),
+            [columns::ADDRESS] => (need.name.as_str(), self.reader.parser.without_address),
+            any if any.iter().any(|column| self.reader.parser.carried[*column]) => (need.name.as_str(), 0),
             _ => (need.name.as_str(), self.requests),
         });
         lacking.filter(|(_, requests)| *requests > 0)
@@ -142,11 +170,11 @@ pub struct Logs<'a> {
 }
 
 impl<'a> Logs<'a> {
-    /// A line is put in its place if it comes up to `disorder` late. The logs have equal shares of `most_bytes` for that.
+    /// The logs have equal shares of `most_bytes` for putting their lines in order.
     pub fn new(
         inputs: Vec<(String, Box<dyn Read>)>,
         columns: &'a Columns,
-        disorder: Span,
+        disorder: Disorder,
         trusted_hops: usize,
         most_bytes: usize,
     ) -> Self {
@@ -158,9 +186,10 @@ impl<'a> Logs<'a> {
                 name,
                 lines,
                 buffer: Vec::new(),
-                origin: (index as u32, 0),
-                parser: Parser::new(columns, trusted_hops),
-                sorter: Sorter::new(disorder, share),
+                lines_read: 0,
+                reader: Reader::new(Parser::new(columns, trusted_hops), index as u32),
+                disorder,
+                sorter: Sorter::new(disorder.usual, share),
                 requests: 0,
                 ignored: 0,
                 skipped: 0,

@@ -7,7 +7,7 @@ use tidegate::units::{Span, Time};
 use super::entry::Entry;
 
 pub struct Sorter {
-    disorder: Span,
+    pub disorder: Span,
     /// Past this, lines leave before the disorder has run out.
     most_bytes: usize,
     bytes: usize,

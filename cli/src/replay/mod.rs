@@ -24,13 +24,14 @@ use tidegate::policy::Policy;
 use tidegate::units::Span;
 
 use crate::input::{self, Document};
-use crate::log::{Columns, Logs};
+use crate::log::{Columns, Disorder, Logs};
 use crate::{Report, needs};
 
 /// Run access logs through a policy, and see who would have been limited
 #[derive(clap::Args)]
 #[command(after_help = "\
-It reads the default formats of Envoy and Istio, JSON lines, and the combined format of nginx and Apache.
+It reads the logs of Envoy, Istio, nginx, Apache, HAProxy, Traefik, Caddy and Kong, and any JSON lines: bare, or as
+kubectl, stern, Docker, containerd, journalctl or syslog hands them over.
 It exits with 1, after the report, if a line is unreadable or a log lacks something that the policy needs.
 
 Examples:
@@ -57,7 +58,8 @@ pub struct Options {
 pub fn replay(policy: &Policy, logs: Vec<(String, Box<dyn Read>)>, settings: &Settings) -> Result<Summary> {
     let columns = Columns::new(policy, &settings.fields)?;
     let given = settings.disorder.map(|disorder| Span(disorder.as_micros().try_into().unwrap_or(u64::MAX)));
-    let disorder = given.unwrap_or(needs::longest_wait(policy) + Span::secs(60));
+    let usual = given.unwrap_or(needs::longest_wait(policy) + Span::secs(60));
+    let disorder = Disorder { usual, among_pods: given.unwrap_or(Span(u64::MAX)) };
     let mut logs = Logs::new(logs, &columns, disorder, settings.trusted_hops.into(), settings.bounds.unordered);
     let first = logs.next();
     let start = first.as_ref().map(|entry| entry.time).unwrap_or_default();

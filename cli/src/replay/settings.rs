@@ -4,13 +4,13 @@ use crate::text;
 
 #[derive(Default, clap::Args)]
 pub struct Settings {
-    /// The JSON field that holds a source, such as header:x-api-key=api_key or time=ts; may be repeated
+    /// The JSON field that holds a source, such as header:x-api-key=api_key or time=began; may be repeated
     #[arg(long = "field", value_name = "SOURCE=FIELD", value_parser = text::assignment)]
     pub fields: Vec<(String, String)>,
     /// Take the client from X-Forwarded-For, past this many load balancers
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub trusted_hops: u8,
-    /// How far out of order a line may be [default: 1m more than the policy's longest wait]
+    /// How far out of order a line may be [default: 1m more than the policy's longest wait; any among pods]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     pub disorder: Option<std::time::Duration>,
     /// How many of the keys hit hardest to list for each limit

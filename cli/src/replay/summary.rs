@@ -24,7 +24,7 @@ pub struct Summary {
     /// Lines that could not be read.
     pub skipped: u64,
     pub first_skipped: Option<Unreadable>,
-    /// Lines about something that would never have reached the filter.
+    /// Lines about something that would never have reached the filter, and a proxy's own messages.
     pub ignored: u64,
     /// Requests that were judged later than they came.
     pub late: u64,
@@ -191,7 +191,9 @@ fn problems(logs: &[Log], columns: &Columns, requests: u64, late: u64, too_many_
         problems.extend(some.into_iter().map(partly));
     }
     if requests == 0 {
-        problems.push("the logs hold no request".into());
+        let has_lines = logs.iter().any(|log| log.ignored > 0);
+        let hint = if has_lines { ". If JSON lines do, --field says where the method and the path are" } else { "" };
+        problems.push(format!("the logs hold no request{hint}"));
     }
     // Any real log has a few streams that stayed open for long.
     if late * 100 > requests {
@@ -199,7 +201,7 @@ fn problems(logs: &[Log], columns: &Columns, requests: u64, late: u64, too_many_
         problems.push(if too_many_open {
             format!("{count} had to be judged late, since more were open at once than a replay has memory for")
         } else if logs.iter().any(Log::overflowed) {
-            format!("{count} came too far out of order for the memory that a replay has; sort the log")
+            format!("{count} came too far out of order for the memory that a replay has; sort the log, or give a file for each pod")
         } else {
             format!("{count} came too far out of order to be put in place; raise --disorder, or sort the log")
         });

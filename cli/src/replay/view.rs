@@ -51,7 +51,10 @@ impl Summary {
         let notes = [
             (self.totals.delayed, format!("The longest delay was {}.", text::duration(self.longest_delay))),
             (self.skipped, format!("Skipped as unreadable: {}.", counted(self.skipped, "line"))),
-            (self.ignored, format!("Ignored, as never reaching the filter: {}.", counted(self.ignored, "line"))),
+            (
+                self.ignored,
+                format!("Ignored, as no request that would reach the filter: {}.", counted(self.ignored, "line")),
+            ),
             (self.late, format!("Judged late, being far out of order: {}.", counted(self.late, "request"))),
             (unused, format!("No request counted under {}.", counted(unused, "limit"))),
         ];

@@ -1,5 +1,8 @@
 //! What `replay` reads: formats, files as people save them, order, and logs that are not fit for the policy.
 
+mod proxies;
+mod wrappers;
+
 use std::io::Write;
 
 use flate2::write::GzEncoder;
@@ -131,7 +134,7 @@ fn unreadable_lines_are_counted_and_the_first_is_shown() {
         format!("{}\n", &lines[0][..lines[0].len() - 4]),
         "{\"method\": \"GET\", \"path\": \"/\"}\n".into(),
         "{\"start_time\": \"2026-01-05T12:00:00\", \"method\": \"GET\", \"path\": \"/\"}\n".into(),
-        "[2026-01-05 12:00:00.000][1][info][main] starting\n".into(),
+        "[2026-01-05T12:00:00.000Z] \"GET /a HTTP/2\" 200\n".into(),
         "x".repeat(3 << 20) + "\n",
     ];
     lines.splice(2..2, bad);
@@ -207,10 +210,10 @@ fn trusted_hops_find_the_client_behind_a_balancer() {
 
 #[test]
 fn json_fields_with_other_names_can_be_named() {
-    let format = FORMATS[5].replace("start_time", "ts").replace("user_agent", "ua");
+    let format = FORMATS[5].replace("start_time", "began").replace("user_agent", "ua");
     let folder = policy(POLICY).with("log", lines(&format).concat());
     assert!(folder.run("replay policy.yaml log").err.contains("--field time=FIELD"));
-    assert_usual(&folder.run("replay policy.yaml log --json --field time=ts --field header:user-agent=ua").json());
+    assert_usual(&folder.run("replay policy.yaml log --json --field time=began --field header:user-agent=ua").json());
     assert!(folder.run("replay policy.yaml log --field jwt:sub=user").err.contains("this policy reads no such thing"));
 }
 
