@@ -20,8 +20,9 @@ use std::{fs, slice, thread};
 const RATE: f64 = 200.0;
 const SPELL: u64 = 600;
 const BACKLOG: u64 = 100_000;
-const KEYS: u64 = 4;
-const RELEASE_RATE: u64 = 1_000;
+/// A key has one delivery at a time, so a much higher rate for each would measure the round trip to the upstream.
+const KEYS: u64 = 20;
+const RELEASE_RATE: u64 = 200;
 const MIB: f64 = (1 << 20) as f64;
 
 pub fn run(rig: &Rig) -> Result<()> {
@@ -97,7 +98,7 @@ fn drain(rig: &Rig) -> Result<()> {
     }
     let share = slowest_rate(rig)? * 100.0 / RELEASE_RATE as f64;
     table::row(&[
-        "Delivering them on 4 keys, with a `release_rate` of 1,000",
+        "Delivering them on 20 keys, each with a `release_rate` of 200",
         &format!("{share:.1}% of it, on the slowest key"),
         &table::target("at least 90%", share >= 90.0),
     ]);
