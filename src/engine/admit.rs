@@ -4,25 +4,28 @@
 //! If another worker gets in between, the charges made so far are undone. That can briefly refuse
 //! a third request, and never admits one too many.
 
-use super::state::{Engine, Planned};
+use std::ops::Range;
+
+use super::state::Engine;
 use super::ticket::{Progress, Refusal, Ticket, Verdict};
 use crate::fleet::BATCH;
-use crate::limiter::{Charge, Errand, Job, Outcome, Passage, Plan, Queue, Stake, Turn};
+use crate::limiter::{Charge, Job, Outcome, Passage, Plan, Queue, Stake, Turn};
 use crate::store::{MAX_ATTEMPTS, Note};
-use crate::units::{Now, Span, Time};
+use crate::units::{Now, Span, Time, sort};
 
 /// `Err` is the verdict of a request that gets no further for now.
 type Step = Result<(), Verdict>;
 
 impl Engine {
     /// Takes a request as far as it can go: on arrival, and again whenever [`Self::pop_due`] names it.
+    #[inline(always)]
     pub fn advance(&mut self, ticket: &mut Ticket, now: Now) -> Verdict {
         (self.context.now, ticket.decided) = (now, now);
         let verdict = self.walk(ticket).err().unwrap_or(Verdict::Go);
         if ticket.held.is_some() || (verdict == Verdict::Wait && ticket.visitor.line().is_some()) {
             ticket.held = Some(now.steady - ticket.visitor.arrived);
         }
-        if verdict != Verdict::Wait && self.context.fleet.is_some() && ticket.charges.iter().any(|it| it.fell_back) {
+        if self.context.fleet.is_some() && verdict != Verdict::Wait && ticket.charges.iter().any(|it| it.fell_back) {
             self.store.note(Note::FleetFallback);
         }
         match verdict {
@@ -66,12 +69,14 @@ impl Engine {
         ticket.charges.iter().filter(holds).max_by_key(|charge| charge.due)
     }
 
+    #[inline(never)]
     fn sit_out(&mut self, ticket: &mut Ticket) -> Step {
         let Some(due) = self.longest(ticket).map(|charge| charge.due) else { return Ok(()) };
         self.room.schedule(&mut ticket.visitor, due, false);
         Err(Verdict::Wait)
     }
 
+    #[inline(never)]
     fn keep_seat(&mut self, ticket: &mut Ticket) -> Step {
         let (line, now) = (ticket.visitor.line(), ticket.decided.steady);
         if !self.room.is_turned_out(&ticket.visitor, now) {
@@ -85,6 +90,7 @@ impl Engine {
     }
 
     /// Passes the limits that requests queue for, one after another. `since` is when that wait began.
+    #[inline(never)]
     fn pass_queues(&mut self, ticket: &mut Ticket, since: Time) -> Step {
         let (visitor, now) = (&mut ticket.visitor, ticket.decided.steady);
         for charge in &mut ticket.charges {
@@ -112,15 +118,12 @@ impl Engine {
 
     /// Charges the limits of one turn that have not been charged yet.
     fn charge_all(&mut self, ticket: &mut Ticket, turn: Turn) -> Step {
-        let mut asks = Vec::new();
-        for (index, charge) in ticket.charges.iter_mut().enumerate().filter(|(_, charge)| charge.stake == Stake::None) {
-            self.plan(index, charge, turn, &mut asks);
-        }
+        let (mut unplanned, mut losses) = (0..ticket.charges.len(), (0, 0));
         // A lost race can turn a request that had no wait into one that has, or that must ask.
-        let mut losses = (0, 0);
         let result = loop {
-            if (!ticket.is_plain() || !asks.is_empty())
-                && let Err(verdict) = self.check(ticket, turn, &mut asks)
+            self.plan(ticket, unplanned, turn);
+            if (!ticket.is_plain() || !self.asks.is_empty())
+                && let Err(verdict) = self.check(ticket, turn)
             {
                 break Err(verdict);
             }
@@ -132,7 +135,7 @@ impl Engine {
                 charge.refuse(ticket.decided.steady + Span::SECOND);
                 break Err(Verdict::Refuse(Refusal::Contended));
             }
-            self.plan(index, charge, turn, &mut asks);
+            unplanned = index..index + 1;
         };
         if let Err(verdict) = result {
             self.abandon(ticket, turn, verdict);
@@ -141,23 +144,32 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn plan(&mut self, index: usize, charge: &mut Charge, turn: Turn, asks: &mut Vec<Errand>) {
-        let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|entry| entry.turn == turn) else { return };
-        charge.reopen();
-        match entry.limiter.plan(charge, &mut self.context) {
-            Plan::Write(slot) => self.plans.push(Planned { rank: entry.rank, index, slot }),
-            Plan::Ask(errand) => asks.push(*errand),
-            Plan::Done => {}
+    fn plan(&mut self, ticket: &mut Ticket, indices: Range<usize>, turn: Turn) {
+        let earlier = self.plans.len();
+        for index in indices {
+            let Some(charge) = ticket.charges.get_mut(index).filter(|it| it.stake == Stake::None) else { continue };
+            let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn == turn) else { continue };
+            charge.reopen();
+            match entry.limiter.plan(charge, &mut entry.slot, &mut self.context) {
+                Plan::Write => self.plans.push((entry.rank, index)),
+                Plan::Ask(errand) => self.asks.push(*errand),
+                Plan::Done => {}
+            }
+        }
+        // A plan that is made again outranks all that are left.
+        if self.plans.len() > earlier + 1 {
+            sort(&mut self.plans);
         }
     }
 
     /// Writes the plans. `Err` is the index of a charge whose page another worker has changed.
     #[inline(always)]
     fn commit(&mut self, ticket: &mut Ticket) -> Result<(), usize> {
-        while let Some(Planned { index, slot, .. }) = self.plans.pop()
+        while let Some((_, index)) = self.plans.pop()
             && let Some(charge) = ticket.charges.get_mut(index)
+            && let Some(entry) = self.limits.get_mut(charge.claim.limit)
         {
-            if self.ask(charge.claim.limit, |limiter, context| limiter.commit(charge, &slot, context)) == Some(false) {
+            if !entry.limiter.commit(charge, &entry.slot, &mut self.context) {
                 return Err(index);
             }
         }
@@ -166,7 +178,7 @@ impl Engine {
 
     /// Whether the plans may be written: no limit refuses, there is a seat if one delays, and none has to ask.
     #[inline(never)]
-    fn check(&mut self, ticket: &mut Ticket, turn: Turn, asks: &mut Vec<Errand>) -> Step {
+    fn check(&mut self, ticket: &mut Ticket, turn: Turn) -> Step {
         // A shadow gate stands apart, as an enforced one does.
         let decides = |charge: &Charge| {
             let entry = self.limits.get(charge.claim.limit);
@@ -183,12 +195,13 @@ impl Engine {
                 return Err(Verdict::Refuse(Refusal::RoomFull));
             }
         }
-        if asks.is_empty() { Ok(()) } else { self.ask_store(ticket, turn, std::mem::take(asks)) }
+        if self.asks.is_empty() { Ok(()) } else { self.ask_store(ticket, turn) }
     }
 
     /// The other limits are planned again, and charged, when the store has answered. A shadow limit
     /// never waits, so it goes by what this proxy last heard.
-    fn ask_store(&mut self, ticket: &mut Ticket, turn: Turn, errands: Vec<Errand>) -> Step {
+    fn ask_store(&mut self, ticket: &mut Ticket, turn: Turn) -> Step {
+        let errands = std::mem::take(&mut self.asks);
         let (waits, now) = (turn != Turn::Shadow, ticket.decided.steady);
         let asking: Vec<usize> = errands.iter().map(|errand| errand.claim.limit).collect();
         let job = Job { stream: waits.then_some(ticket.visitor.id), errands };
@@ -213,7 +226,8 @@ impl Engine {
     /// Drops the plans that are left and, after a refusal, undoes those that were written.
     #[inline(never)]
     fn abandon(&mut self, ticket: &mut Ticket, turn: Turn, verdict: Verdict) {
-        while let Some(Planned { index, .. }) = self.plans.pop()
+        self.asks.clear();
+        while let Some((_, index)) = self.plans.pop()
             && let Some(charge) = ticket.charges.get_mut(index)
         {
             self.ask(charge.claim.limit, |limiter, context| limiter.standing(charge, context));

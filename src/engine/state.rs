@@ -1,11 +1,10 @@
 //! One worker's engine. All that workers have in common is in the store.
 
-use std::collections::BinaryHeap;
 use std::rc::Rc;
 
 use super::ticket::{Progress, Ticket};
 use crate::classify::Claim;
-use crate::limiter::{self, Charge, Context, Limiter, Turn};
+use crate::limiter::{self, Charge, Context, Errand, Limiter, Turn};
 use crate::policy::Policy;
 use crate::room::{Line, Room, Visitor};
 use crate::store::{Slot, Store};
@@ -17,14 +16,18 @@ pub struct Engine {
     pub(super) room: Room,
     pub(super) context: Context,
     pub(super) store: Rc<Store>,
-    /// Empty between requests.
-    pub(super) plans: BinaryHeap<Planned>,
+    /// The rank and index of each charge that has a page to write, in rising order. Empty between requests.
+    pub(super) plans: Vec<(usize, usize)>,
+    /// What only the fleet's store can decide. Empty between requests.
+    pub(super) asks: Vec<Errand>,
     pub(super) has_queues: bool,
     pub(super) has_shadows: bool,
 }
 
 pub(super) struct Entry {
     pub limiter: Box<dyn Limiter>,
+    /// The page of the limit's latest plan.
+    pub slot: Slot,
     pub turn: Turn,
     /// Higher ranks are written first. The limit with the most key parts leads, so what many clients
     /// share is charged last and is never undone.
@@ -33,34 +36,6 @@ pub(super) struct Entry {
     pub table: u64,
     pub fleet: bool,
 }
-
-/// A page with a charge in it, which has not been written yet. Plans are ordered by rank.
-pub(super) struct Planned {
-    pub rank: usize,
-    /// The charge's index in the ticket.
-    pub index: usize,
-    pub slot: Slot,
-}
-
-impl Ord for Planned {
-    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.rank.cmp(&other.rank)
-    }
-}
-
-impl PartialOrd for Planned {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Planned {
-    fn eq(&self, other: &Self) -> bool {
-        self.rank == other.rank
-    }
-}
-
-impl Eq for Planned {}
 
 impl Engine {
     /// `worker` is a random number that tells this engine from every other.
@@ -73,6 +48,7 @@ impl Engine {
                 estimate: limit.cost.estimate,
                 table: limit.table_id(&policy.namespace),
                 fleet: limit.fleet,
+                slot: Slot::default(),
                 limiter,
             });
         }
@@ -80,7 +56,8 @@ impl Engine {
             room: Room::new(policy.waiting, store, worker),
             context: Context::new(policy),
             store: store.clone(),
-            plans: BinaryHeap::new(),
+            plans: Vec::new(),
+            asks: Vec::new(),
             has_queues: limits.iter().any(|entry| entry.turn == Turn::Before),
             has_shadows: limits.iter().any(|entry| entry.turn == Turn::Shadow),
             limits,

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::abi::{self, Map};
-use super::{attributes, imports, pairs};
+use super::{allocator, attributes, imports, pairs};
 use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::report::Meter;
@@ -22,6 +22,12 @@ impl Shared for Envoy {
     #[inline(always)]
     fn get(&self, name: &[u8]) -> Option<(Vec<u8>, u32)> {
         abi::shared_data(name)
+    }
+
+    fn get_into(&self, name: &[u8], value: &mut Vec<u8>) -> Option<u32> {
+        let (new, version) = abi::shared_data(name)?;
+        allocator::release(std::mem::replace(value, new));
+        Some(version)
     }
 
     #[inline(always)]

@@ -30,7 +30,12 @@ pub struct Level {
 }
 
 impl Tokens {
-    pub fn level(mut self, bucket: &Bucket, now: Now) -> Level {
+    pub fn level(self, bucket: &Bucket, now: Now) -> Level {
+        self.level_inline(bucket, now)
+    }
+
+    #[inline(always)]
+    pub fn level_inline(mut self, bucket: &Bucket, now: Now) -> Level {
         let is_aligned = bucket.pace == Pace::Aligned;
         if is_aligned && self.at - now.wall > bucket.step + CLOCK_MENDED {
             self = Self::default();
@@ -87,12 +92,19 @@ impl Tokens {
 }
 
 impl Level {
-    /// When at most `spent` will be spent; `now` if that is so already.
+    /// When nothing will be spent; `now` if that is so already.
     #[inline(always)]
-    pub fn time_of(&self, bucket: &Bucket, now: Now, spent: Amount) -> Time {
-        if self.spent <= spent { now.steady } else { self.refilled_to(bucket, now, spent) }
+    pub fn full_at(&self, bucket: &Bucket, now: Now) -> Time {
+        if self.spent == Amount::ZERO { now.steady } else { self.refilled_to(bucket, now, Amount::ZERO) }
     }
 
+    #[inline(never)]
+    fn after_waiting(&self, bucket: &Bucket, now: Now, spent: Amount) -> Time {
+        self.refilled_to(bucket, now, spent)
+    }
+
+    /// When no more than `spent` will be spent, if more is now.
+    #[inline(always)]
     fn refilled_to(&self, bucket: &Bucket, now: Now, spent: Amount) -> Time {
         let (excess, gain, step) = ((self.tokens.spent - spent).0, bucket.gain.0, bucket.step.0);
         if bucket.pace == Pace::Continuous {
@@ -105,7 +117,8 @@ impl Level {
     /// When the tokens for `cost` will exist. Even a cost of zero needs a bucket that is not empty.
     #[inline(always)]
     pub fn ready_at(&self, bucket: &Bucket, now: Now, cost: Amount) -> Time {
-        self.time_of(bucket, now, bucket.capacity - cost.max(Amount::SMALLEST))
+        let most = bucket.capacity - cost.max(Amount::SMALLEST);
+        if self.spent <= most { now.steady } else { self.after_waiting(bucket, now, most) }
     }
 
     /// Takes `cost`, or reserves it if it will exist within `max_wait`. Gives the time at which the

@@ -46,8 +46,13 @@ impl Window {
         move |age| (if age == 0 { latest } else { start - Span(u64::from(age - 1) * width) }) + window
     }
 
+    #[inline(always)]
     pub fn used(&self, window: Span, now: Time) -> Amount {
-        self.live(window, now).fold(Amount::ZERO, |sum, (cell, _)| sum + cell.amount)
+        let mut sum = Amount::ZERO;
+        for (cell, _) in self.live(window, now) {
+            sum = sum + cell.amount;
+        }
+        sum
     }
 
     /// When usage will be under `level`; `now` if it is already.
@@ -63,6 +68,7 @@ impl Window {
     }
 
     /// When nothing will be left in the window; `now` if nothing is.
+    #[inline(always)]
     pub fn empty_at(&self, window: Span, now: Time) -> Time {
         match self.cells.last() {
             Some(Cell { age: 0, .. }) => now.max(self.latest + window),
@@ -77,22 +83,29 @@ impl Window {
     }
 
     /// The same, in place.
+    #[inline(always)]
     pub fn charge(&mut self, window: Span, now: Time, amount: Amount) {
         if amount == Amount::ZERO {
             return;
         }
         let latest = now.max(self.latest);
-        let shift = u8::try_from(cells_between(window, self.latest, latest)).unwrap_or(u8::MAX);
+        let shift = cells_between(window, self.latest, latest);
         // Within one cell nothing else expires.
         if shift > 0 {
-            let aged = |(cell, _): (Cell, Time)| Cell { age: cell.age.saturating_add(shift), ..cell };
-            self.cells = self.live(window, latest).map(aged).collect();
+            self.age(window, latest, u8::try_from(shift).unwrap_or(u8::MAX));
         }
         self.latest = latest;
         match self.cells.last_mut().filter(|cell| cell.age == 0) {
             Some(cell) => cell.amount = (cell.amount + amount).min(Amount::MAX_STORED),
             None => self.cells.push(Cell { age: 0, amount: amount.min(Amount::MAX_STORED) }),
         }
+    }
+
+    /// Drops the cells that have expired by `now`, which is `shift` cells after the last charge.
+    #[inline(never)]
+    fn age(&mut self, window: Span, now: Time, shift: u8) {
+        let aged = |(cell, _): (Cell, Time)| Cell { age: cell.age.saturating_add(shift), ..cell };
+        self.cells = self.live(window, now).map(aged).collect();
     }
 
     /// Takes `amount` back out of the cell that was charged at `charged`, or with `None` out of
@@ -142,6 +155,7 @@ pub struct Thresholds {
 
 impl Thresholds {
     /// Under pressure, the warning moves down in proportion with the limit.
+    #[inline(always)]
     pub fn new(usage: &Usage, pressed: bool) -> Self {
         let Usage { warn_at, limit, block_at, max_delay, .. } = *usage;
         match usage.pressure.as_ref().filter(|pressure| pressed && pressure.limit < limit) {
@@ -154,6 +168,7 @@ impl Thresholds {
     }
 
     /// The stage of a request that arrives when `used` has been consumed.
+    #[inline(always)]
     pub fn stage(&self, used: Amount) -> Stage {
         if used >= self.block_at {
             Stage::Blocked

@@ -9,7 +9,7 @@ use super::numbers::Numbers;
 use super::pool::Pools;
 use super::questions::Limiter;
 use super::slots::Slots;
-use super::usage::Windows;
+use super::usage::{Terms, Windows};
 use crate::limit::{Gate, Holds, Lease, Tokens, Window};
 use crate::policy::{Kind, Limit, Policy};
 use crate::store::{Record, Store, Table};
@@ -25,9 +25,15 @@ pub fn limiters(policy: &Policy, store: &Rc<Store>, worker: u64) -> Vec<Box<dyn 
             Kind::Bucket(_) => Box::new(Buckets { table: site.table(), numbers: buckets()? }),
             Kind::Usage(usage) => Box::new(Windows {
                 table: site.table(),
-                numbers: Numbers::new(limit, |kind| if let Kind::Usage(it) = kind { Some(it.clone()) } else { None })?,
-                pool: super::pool::join(&mut pools, store, &policy.namespace, (index, limit), usage),
-                fleet: limit.fleet,
+                terms: Terms {
+                    numbers: Numbers::new(
+                        limit,
+                        |kind| if let Kind::Usage(it) = kind { Some(it.clone()) } else { None },
+                    )?,
+                    pool: super::pool::join(&mut pools, store, &policy.namespace, (index, limit), usage),
+                    fleet: limit.fleet,
+                },
+                copies: Default::default(),
             }),
             Kind::Upstream(_) => Box::new(Gates {
                 table: site.table(),

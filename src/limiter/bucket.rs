@@ -6,7 +6,7 @@ use super::numbers::Numbers;
 use super::questions::{Limiter, Plan};
 use crate::limit::{Level, Tokens};
 use crate::policy::Bucket;
-use crate::store::{Reader, Record, Slot, Table};
+use crate::store::{Reader, Record, Slot, Table, Writer};
 use crate::units::{Amount, Fingerprint, Now, Time};
 
 pub(super) struct Buckets {
@@ -15,20 +15,21 @@ pub(super) struct Buckets {
 }
 
 impl Limiter for Buckets {
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+    fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan {
         let (bucket, now) = (self.numbers.of(&charge.claim), context.now);
-        let (tokens, mut slot) = self.table.read(charge.claim.key);
-        let before = tokens.level(bucket, now);
+        let mut stored = Tokens::default();
+        self.table.read_into(charge.claim.key, &mut stored, slot);
+        let before = stored.level_inline(bucket, now);
         let (ready, after) = before.take(bucket, now, charge.cost);
         decide(charge, ready, after.is_some(), now);
-        stand(charge, bucket, after.as_ref().unwrap_or(&before), now);
+        charge.standing = Some(standing(bucket, &after.unwrap_or(before), charge.cost, now));
         let Some(Level { tokens, .. }) = after else {
-            self.table.note_refusal(&slot);
+            self.table.note_refusal(slot);
             return Plan::Done;
         };
-        let placed = self.table.stage(&mut slot, &tokens, &|it| it.wear(&self.numbers.strictest, now));
+        let placed = self.table.stage(slot, &tokens, &|it| it.wear(&self.numbers.strictest, now));
         charge.receipt = Receipt { placed, ..tokens.into() };
-        Plan::Write(slot)
+        Plan::Write
     }
 
     fn commit(&mut self, charge: &mut Charge, slot: &Slot, _: &mut Context) -> bool {
@@ -89,12 +90,17 @@ pub(super) fn decide(charge: &mut Charge, ready: Time, admitted: bool, now: Now)
 }
 
 pub(super) fn stand(charge: &mut Charge, bucket: &Bucket, level: &Level, now: Now) {
-    charge.standing = Some(Standing {
+    charge.standing = Some(standing(bucket, level, charge.cost, now));
+}
+
+#[inline(always)]
+fn standing(bucket: &Bucket, level: &Level, cost: Amount, now: Now) -> Standing {
+    Standing {
         quota: bucket.capacity,
         remaining: bucket.capacity - level.spent,
-        recovered_at: level.time_of(bucket, now, Amount::ZERO),
-        next_at: level.ready_at(bucket, now, charge.cost),
-    });
+        recovered_at: level.full_at(bucket, now),
+        next_at: level.ready_at(bucket, now, cost),
+    }
 }
 
 /// A bucket's receipt is the bucket as the charge left it.
@@ -122,11 +128,9 @@ impl Record for Tokens {
     }
 
     #[inline(always)]
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        let mut bytes = [0; 20];
-        let (amount_and_time, round) = bytes.split_at_mut(16);
-        amount_and_time.copy_from_slice(&(u128::from(self.at.0) << 64 | u128::from(self.spent.0)).to_le_bytes());
-        round.copy_from_slice(&self.round.to_le_bytes());
-        bytes
+    fn write(&self, out: &mut Writer<'_>) {
+        out.array(self.spent.0.to_le_bytes());
+        out.array(self.at.0.to_le_bytes());
+        out.array(self.round.to_le_bytes());
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::limit::{Hold, Holds};
-use crate::store::{Reader, Record, Table, put};
+use crate::store::{Reader, Record, Table, Writer};
 use crate::units::{Fingerprint, Span, Time};
 
 /// How long a part outlives a worker that has died.
@@ -85,9 +85,11 @@ impl Record for Holds {
         input.rest(|input| Some(Hold { holder: input.u64()?, count: input.u64()?, until: input.time()? })).map(Self)
     }
 
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        let mut out = Vec::with_capacity(self.0.len() * Self::MAX_BYTES as usize);
-        self.0.iter().for_each(|hold| put(&mut out, &[hold.holder, hold.count, hold.until.0]));
-        out
+    fn write(&self, out: &mut Writer<'_>) {
+        self.0.iter().for_each(|hold| out.numbers([hold.holder, hold.count, hold.until.0]));
+    }
+
+    fn size(&self) -> usize {
+        self.0.len() * Self::MAX_BYTES as usize
     }
 }

@@ -9,7 +9,7 @@ use super::questions::{Limiter, Passage, Plan, Queue, Turn};
 use crate::fleet::Change;
 use crate::limit::{Gate, Phase};
 use crate::policy::Upstream;
-use crate::store::{Reader, Record, Slot, Table};
+use crate::store::{Reader, Record, Slot, Table, Writer};
 use crate::units::{Fingerprint, Span, Time};
 
 /// How often the first in line looks for a reset from the status page, or a longer hold.
@@ -66,7 +66,7 @@ impl Limiter for Gates {
     }
 
     /// Only a shadow gate is planned. It takes no probe, and holds nothing up.
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+    fn plan(&mut self, charge: &mut Charge, _: &mut Slot, context: &mut Context) -> Plan {
         self.standing(charge, context);
         Plan::Done
     }
@@ -189,7 +189,7 @@ impl Record for Gate {
         Some(Self { reset, probe_until, next_release: input.time()?, open_at: input.time()? })
     }
 
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        [self.reset, self.probe_until, self.next_release, self.open_at].map(|time| time.0.to_le_bytes()).concat()
+    fn write(&self, out: &mut Writer<'_>) {
+        out.numbers([self.reset.0, self.probe_until.0, self.next_release.0, self.open_at.0]);
     }
 }

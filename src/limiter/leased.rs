@@ -13,7 +13,7 @@ use crate::classify::Claim;
 use crate::fleet::Row;
 use crate::limit::{Draw, LEASE_LIFE, Lease, Tokens};
 use crate::policy::{Bucket, OnFailure, Pace};
-use crate::store::{Reader, Record, Slot, Table, put};
+use crate::store::{Reader, Record, Slot, Table, Writer};
 use crate::units::{Amount, Fingerprint, Now, Span, Time};
 
 pub(super) struct Leases {
@@ -36,9 +36,10 @@ enum Payment {
 }
 
 impl Limiter for Leases {
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+    fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan {
         let (bucket, now) = (*self.numbers.of(&charge.claim), context.now);
-        let (stored, mut slot) = self.table.read(charge.claim.key);
+        let mut stored = Lease::default();
+        self.table.read_into(charge.claim.key, &mut stored, slot);
         match self.judge(charge, stored, slot.is_own(), context) {
             Payment::Here(payer, mut after, _) => {
                 let top_up =
@@ -47,8 +48,8 @@ impl Limiter for Leases {
                 let amount = top_up.flatten().unwrap_or_default();
                 charge.receipt = Receipt { amount, round: after.mirror.round, payer, ..Receipt::default() };
                 stand(charge, &bucket, &after.view().level(&bucket, now), now);
-                self.table.stage(&mut slot, &after, &|it| it.wear(&self.numbers.strictest, now));
-                return Plan::Write(slot);
+                self.table.stage(slot, &after, &|it| it.wear(&self.numbers.strictest, now));
+                return Plan::Write;
             }
             Payment::Ask(lease) => {
                 charge.receipt.payer = Payer::Unheard;
@@ -59,7 +60,7 @@ impl Limiter for Leases {
             Payment::Nothing => {}
         }
         if charge.outcome == Outcome::Refused {
-            self.table.note_refusal(&slot);
+            self.table.note_refusal(slot);
         }
         Plan::Done
     }
@@ -281,11 +282,9 @@ impl Record for Lease {
         Some(Self { held, mirror, synced, demand, seen, next_renewal, scarce: input.array()? == [1] })
     }
 
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        let mut out = Vec::with_capacity(Self::MAX_BYTES as usize);
-        out.extend_from_slice(self.mirror.bytes().as_ref());
-        put(&mut out, &[self.held.0, self.synced.0, self.demand.0, self.seen.0, self.next_renewal.0]);
-        out.push(self.scarce.into());
-        out
+    fn write(&self, out: &mut Writer<'_>) {
+        self.mirror.write(out);
+        out.numbers([self.held.0, self.synced.0, self.demand.0, self.seen.0, self.next_renewal.0]);
+        out.array([self.scarce.into()]);
     }
 }

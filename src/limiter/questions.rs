@@ -21,8 +21,8 @@ pub enum Turn {
 }
 
 pub enum Plan {
-    /// A page with the charge in it, still to be committed.
-    Write(Slot),
+    /// The slot has a page with the charge in it, still to be committed.
+    Write,
     /// Only the fleet's store can decide.
     Ask(Box<Errand>),
     /// There is nothing to write. The charge's outcome says whether the request may pass.
@@ -54,7 +54,7 @@ pub enum Passage {
 /// One limit on one worker. The time, and the way to the fleet, are in the [`Context`].
 pub trait Limiter {
     /// Judges a request: sets the charge's outcome, and its standing as the plan would leave it. It charges nothing.
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan;
+    fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan;
 
     /// Writes a plan's page, and sets the charge's stake. Fails if another worker has changed the page since.
     fn commit(&mut self, charge: &mut Charge, slot: &Slot, context: &mut Context) -> bool;

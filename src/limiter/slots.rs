@@ -15,17 +15,18 @@ pub(super) struct Slots {
 }
 
 impl Limiter for Slots {
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+    fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan {
         let now = context.now.steady;
-        let (before, mut slot) = self.counts.table.read(charge.claim.key);
+        let mut before = Holds::default();
+        self.counts.table.read_into(charge.claim.key, &mut before, slot);
         let after = self.judge(charge, &before, now);
         self.stand(charge, after.as_ref().unwrap_or(&before), now);
         let Some(after) = after else {
-            self.counts.table.note_refusal(&slot);
+            self.counts.table.note_refusal(slot);
             return Plan::Done;
         };
-        self.counts.table.stage(&mut slot, &after, &|it| it.wear(now));
-        Plan::Write(slot)
+        self.counts.table.stage(slot, &after, &|it| it.wear(now));
+        Plan::Write
     }
 
     fn commit(&mut self, charge: &mut Charge, slot: &Slot, context: &mut Context) -> bool {

@@ -12,37 +12,45 @@ use super::questions::{Limiter, Plan};
 use crate::fleet::{Change, Row};
 use crate::limit::{Cell, Stage, Thresholds, Wear, Window};
 use crate::policy::{OnFailure, Usage};
-use crate::store::{Reader, Record, Slot, Table};
+use crate::store::{Reader, Record, Slot, Table, Writer};
 use crate::units::{Amount, Fingerprint, Span, Time};
 
 pub(super) struct Windows {
     pub table: Table<Window>,
+    pub terms: Terms,
+    /// The record and the page that were last worked on, kept for their memory.
+    pub copies: (Window, Slot),
+}
+
+/// What a key's usage is judged by.
+pub(super) struct Terms {
     pub numbers: Numbers<Usage>,
     pub pool: Option<Rc<Pool>>,
     pub fleet: bool,
 }
 
 impl Limiter for Windows {
-    fn plan(&mut self, charge: &mut Charge, context: &mut Context) -> Plan {
+    fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan {
         let now = context.now.steady;
-        let (mut window, mut slot) = self.table.read(charge.claim.key);
-        let (thresholds, mut used) = self.judge(charge, &window, context);
+        let (window, _) = &mut self.copies;
+        self.table.read_into(charge.claim.key, window, slot);
+        let (thresholds, mut used) = self.terms.judge(charge, window, context);
         let is_admitted = charge.outcome != Outcome::Refused;
         if is_admitted {
             let booked = booked(charge, charge.cost, context);
-            window.charge(self.length(), now, booked);
+            window.charge(self.terms.length(), now, booked);
             window.unsent *= i64::from(slot.is_own());
-            if self.fleet {
+            if self.terms.fleet {
                 window.note_unsent(Amount::ZERO, charge.cost);
             }
-            let placed = self.table.stage(&mut slot, &window, &|it| it.wear(&self.numbers.strictest, now));
+            let placed = self.table.stage(slot, window, &|it| it.wear(&self.terms.numbers.strictest, now));
             (charge.receipt, used) =
                 (Receipt { at: window.latest.max(now), placed, ..Receipt::default() }, used + booked);
         } else {
-            self.table.note_refusal(&slot);
+            self.table.note_refusal(slot);
         }
-        self.stand(charge, &thresholds, (&window, used), now);
-        if is_admitted { Plan::Write(slot) } else { Plan::Done }
+        self.terms.stand(charge, &thresholds, (window, used), now);
+        if is_admitted { Plan::Write } else { Plan::Done }
     }
 
     fn commit(&mut self, charge: &mut Charge, slot: &Slot, context: &mut Context) -> bool {
@@ -55,27 +63,30 @@ impl Limiter for Windows {
     }
 
     fn adjust(&mut self, charge: &mut Charge, cost: Amount, context: &mut Context) {
-        let (length, receipt, old, now) = (self.length(), charge.receipt, charge.cost, context.now.steady);
+        let (length, receipt, old, now) = (self.terms.length(), charge.receipt, charge.cost, context.now.steady);
         let (more, less) = (booked(charge, cost - old, context), booked(charge, old - cost, context));
         if more == less {
             return;
         }
-        let mut change = |mut window: Window, own| {
+        let change = |window: &mut Window, own| {
             if more > Amount::ZERO {
                 window.charge(length, now, more);
+            } else if receipt.is_in(own) {
+                *window = window.refund(length, Some(receipt.at), less);
             } else {
-                window = receipt.is_in(own).then(|| window.refund(length, Some(receipt.at), less))?;
+                return false;
             }
-            if self.fleet {
+            if self.terms.fleet {
                 window.note_unsent(old, cost);
             }
-            Some(window)
+            true
         };
-        let wear = |it: &Window| it.wear(&self.numbers.strictest, now);
-        let written = self.table.update_at(charge.claim.key, less > Amount::ZERO, &wear, &mut change);
+        let wear = |it: &Window| it.wear(&self.terms.numbers.strictest, now);
+        let written = self.table.update_in(&mut self.copies, charge.claim.key, less > Amount::ZERO, &wear, change);
         self.spread(charge, old, cost, context);
-        if let Ok(Some(window)) = written {
-            self.stand(charge, &self.thresholds(charge, context), (&window, window.used(length, now)), now);
+        if written == Ok(true) {
+            let (thresholds, (window, _)) = (self.terms.thresholds(charge, context), &self.copies);
+            self.terms.stand(charge, &thresholds, (window, window.used(length, now)), now);
         }
     }
 
@@ -85,8 +96,8 @@ impl Limiter for Windows {
 
     fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
         let window = self.table.get(charge.claim.key);
-        let (thresholds, used) = self.judge(charge, &window, context);
-        self.stand(charge, &thresholds, (&window, used), context.now.steady);
+        let (thresholds, used) = self.terms.judge(charge, &window, context);
+        self.terms.stand(charge, &thresholds, (&window, used), context.now.steady);
     }
 
     fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
@@ -94,20 +105,20 @@ impl Limiter for Windows {
     }
 
     fn maintain(&mut self, context: &mut Context) {
-        self.pool.iter().for_each(|pool| pool.maintain(context));
+        self.terms.pool.iter().for_each(|pool| pool.maintain(context));
     }
 
     fn signal(&mut self, _: &mut Charge, hold: Option<Span>, context: &mut Context) -> Option<Time> {
-        self.pool.as_ref()?.report_overload(hold?, context.now.steady);
+        self.terms.pool.as_ref()?.report_overload(hold?, context.now.steady);
         None
     }
 
     fn listens(&self) -> bool {
-        self.fleet
+        self.terms.fleet
     }
 
     fn owns(&self, table: u64) -> bool {
-        table == self.table.id() || self.pool.as_ref().is_some_and(|pool| pool.totals.id() == table)
+        table == self.table.id() || self.terms.pool.as_ref().is_some_and(|pool| pool.totals.id() == table)
     }
 
     /// Takes what the record has not sent yet.
@@ -135,12 +146,13 @@ impl Limiter for Windows {
     }
 }
 
-impl Windows {
+impl Terms {
     /// No override changes it.
     fn length(&self) -> Span {
         self.numbers.strictest.window
     }
 
+    #[inline(always)]
     fn thresholds(&self, charge: &Charge, context: &mut Context) -> Thresholds {
         let usage = self.numbers.of(&charge.claim);
         let pooled = self.pool.as_ref().zip(usage.pressure.as_ref());
@@ -148,6 +160,7 @@ impl Windows {
     }
 
     /// Sets the charge's outcome. Gives what it went by, and how much has been used.
+    #[inline(always)]
     fn judge(&self, charge: &mut Charge, window: &Window, context: &mut Context) -> (Thresholds, Amount) {
         let (thresholds, now) = (self.thresholds(charge, context), context.now.steady);
         let used = window.used(self.length(), now);
@@ -162,6 +175,7 @@ impl Windows {
         (thresholds, used)
     }
 
+    #[inline(always)]
     fn stand(&self, charge: &mut Charge, thresholds: &Thresholds, (window, used): (&Window, Amount), now: Time) {
         let under = |level| window.time_under(self.length(), now, level);
         let remaining = thresholds.limit - used;
@@ -178,18 +192,33 @@ impl Windows {
             Outcome::Refused => Some(next_at),
         };
     }
+}
 
+impl Windows {
     /// Tells the pool and the fleet that a charge went from `old` to `new`.
+    #[inline(always)]
     fn spread(&self, charge: &Charge, old: Amount, new: Amount, context: &mut Context) {
-        self.pool.iter().for_each(|pool| pool.book(old, new, context));
-        if self.fleet {
-            context.send(&charge.claim, self.table.id(), Action::Usage { window: self.length(), change: 0 }, LAZY);
+        if self.terms.pool.is_some() || self.terms.fleet {
+            self.pass_on(charge, old, new, context);
+        }
+    }
+
+    #[inline(never)]
+    fn pass_on(&self, charge: &Charge, old: Amount, new: Amount, context: &mut Context) {
+        self.terms.pool.iter().for_each(|pool| pool.book(old, new, context));
+        if self.terms.fleet {
+            context.send(
+                &charge.claim,
+                self.table.id(),
+                Action::Usage { window: self.terms.length(), change: 0 },
+                LAZY,
+            );
         }
     }
 
     /// The fleet's usage takes the place of this proxy's, but for what has not been sent yet.
     fn adopt(&self, table: u64, key: Fingerprint, row: &Row, clock: Time, now: Time) {
-        let (length, mut fleet) = (self.length(), row.window());
+        let (length, mut fleet) = (self.terms.length(), row.window());
         fleet.latest = fleet.latest.rebased(clock, now);
         self.change(table, key, now, &mut |old, own| {
             let unsent = if own { old.unsent } else { 0 };
@@ -208,15 +237,16 @@ impl Windows {
         now: Time,
         change: &mut dyn FnMut(Window, bool) -> Option<Window>,
     ) -> bool {
-        let written = match self.pool.as_ref().filter(|pool| pool.totals.id() == table) {
+        let written = match self.terms.pool.as_ref().filter(|pool| pool.totals.id() == table) {
             Some(pool) => pool.totals.update(key, &|_| Wear::Heavy, change),
-            None => self.table.update(key, &|it| it.wear(&self.numbers.strictest, now), change),
+            None => self.table.update(key, &|it| it.wear(&self.terms.numbers.strictest, now), change),
         };
         matches!(written, Ok(Some(_)))
     }
 }
 
 /// What `cost` adds to a key's usage. In an outage it stands for every replica's.
+#[inline(always)]
 fn booked(charge: &Charge, cost: Amount, context: &Context) -> Amount {
     let shares = charge.fell_back && context.on_failure == OnFailure::Local;
     if shares { cost.times(Amount::whole(context.replicas)) } else { cost }
@@ -230,15 +260,30 @@ impl Record for Window {
     const MAX_BYTES: u64 = 16 + 32 * 8;
 
     fn read(input: &mut Reader<'_>) -> Option<Self> {
-        let (latest, unsent) = (input.time()?, input.u64()?.cast_signed());
-        let (cells, []) = std::mem::take(&mut input.0).as_chunks() else { return None };
-        let cell = |bytes: &[u8; 8]| Cell { age: bytes[0], amount: Amount(u64::from_le_bytes(*bytes) >> 8) };
-        Some(Self { latest, unsent, cells: cells.iter().map(cell).collect() })
+        let mut window = Self::default();
+        window.reread(input).map(|()| window)
     }
 
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        let cells = self.cells.iter().map(|cell| cell.amount.0 << 8 | u64::from(cell.age));
-        let numbers = [self.latest.0, self.unsent.cast_unsigned()].into_iter().chain(cells);
-        numbers.map(u64::to_le_bytes).collect::<Vec<_>>().into_flattened()
+    #[inline(always)]
+    fn reread(&mut self, input: &mut Reader<'_>) -> Option<()> {
+        (self.latest, self.unsent) = (input.time()?, input.u64()?.cast_signed());
+        self.cells.clear();
+        while let Some(cell) = input.u64() {
+            self.cells.push(Cell { age: cell as u8, amount: Amount(cell >> 8) });
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn write(&self, out: &mut Writer<'_>) {
+        out.array(self.latest.0.to_le_bytes());
+        out.array(self.unsent.to_le_bytes());
+        for cell in &self.cells {
+            out.array((cell.amount.0 << 8 | u64::from(cell.age)).to_le_bytes());
+        }
+    }
+
+    fn size(&self) -> usize {
+        16 + 8 * self.cells.len()
     }
 }

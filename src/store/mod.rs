@@ -8,6 +8,6 @@ mod table;
 mod tests;
 
 pub use page::Slot;
-pub use record::{Deadline, Reader, Record, put};
+pub use record::{Deadline, Reader, Record, Writer, put};
 pub use shared::{Contended, MAX_ATTEMPTS, Note, Shared, Store};
 pub use table::{Placed, Table};

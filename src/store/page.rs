@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use super::record::{Reader, Record};
 use crate::limit::Wear;
-use crate::units::Fingerprint;
 
 const LAYOUT: u8 = 1;
 pub(super) const PAGE_HEADER: usize = 2;
@@ -15,8 +14,11 @@ pub(super) const SLOT_HEADER: usize = 10;
 const OVERFLOW: u64 = 0;
 
 /// A copy of a page, and where one key stands in it.
+#[derive(Default)]
 pub struct Slot {
-    pub(super) key: Fingerprint,
+    pub(super) key: u64,
+    /// That of the page's entry.
+    pub(super) name: [u8; 16],
     pub(super) page: Vec<u8>,
     pub(super) version: Option<u32>,
     /// The key's own record, or else the overflow record, or else nothing.
@@ -29,8 +31,9 @@ pub struct Slot {
 }
 
 /// What it took to fit a record in.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Fit {
+    #[default]
     Freely,
     ByEviction,
     InOverflow,
@@ -48,6 +51,7 @@ pub(super) struct Room {
 }
 
 /// Each slot's fingerprint and record, up to the end of the page, its padding or the first damage.
+#[inline(always)]
 fn slots(page: &[u8]) -> impl Iterator<Item = (u64, Range<usize>)> {
     let mut input = Reader(page.get(PAGE_HEADER..).unwrap_or_default());
     std::iter::from_fn(move || {
@@ -58,52 +62,52 @@ fn slots(page: &[u8]) -> impl Iterator<Item = (u64, Range<usize>)> {
 }
 
 #[inline(always)]
-fn decode<R: Record>(bytes: &[u8]) -> Option<R> {
+fn decode<R: Record>(bytes: &[u8], record: &mut R) -> bool {
     let mut input = Reader(bytes);
-    R::read(&mut input).filter(|_| input.0.is_empty() && bytes.len() <= MAX_RECORD)
+    bytes.len() <= MAX_RECORD && record.reread(&mut input).is_some() && input.0.is_empty()
 }
 
 /// Leaves room under a slot's 16-bit length for any one change.
 const MAX_RECORD: usize = 60_000;
 
-#[inline(never)]
-fn empty(kind: u8) -> Vec<u8> {
-    vec![LAYOUT, kind]
-}
-
-#[inline(never)]
-fn is_padding(rest: &[u8]) -> bool {
-    rest.iter().fold(0, |any, byte| any | byte) == 0
-}
-
 impl Slot {
-    /// Finds `key`, and says whether the page was sound. What cannot be read is dropped.
+    /// Finds the key in a page that has just been read, and says whether that was sound. What cannot be read is dropped.
     #[inline(always)]
-    pub(super) fn find(entry: Option<(Vec<u8>, u32)>, kind: u8, key: Fingerprint) -> (Self, bool) {
-        let (page, version, sound) = match entry {
-            Some((page, version)) if page.first_chunk() == Some(&[LAYOUT, kind]) => (page, Some(version), true),
-            other => (empty(kind), other.as_ref().map(|(_, version)| *version), other.is_none()),
-        };
-        let mut slot = Self { key, page, version, record: 0..0, own: false, fit: Fit::Freely, stays: false };
+    pub(super) fn find(&mut self, kind: u8) -> bool {
+        (self.record, self.own, self.fit) = (0..0, false, Fit::Freely);
+        if self.version.is_some()
+            && self.page.first_chunk() == Some(&[LAYOUT, kind])
+            && let Some((_, record)) = slots(&self.page).find(|(owner, _)| *owner == self.key)
+        {
+            (self.record, self.own) = (record, true);
+            return true;
+        }
+        self.find_overflow(kind)
+    }
+
+    #[inline(never)]
+    fn find_overflow(&mut self, kind: u8) -> bool {
+        if self.version.is_none() || self.page.first_chunk() != Some(&[LAYOUT, kind]) {
+            self.page = vec![LAYOUT, kind];
+            return self.version.is_none();
+        }
         let mut end = PAGE_HEADER;
-        for (owner, record) in slots(&slot.page) {
+        for (owner, record) in slots(&self.page) {
             end = record.end;
-            if owner == key.0 || owner == OVERFLOW {
-                (slot.record, slot.own) = (record, owner == key.0);
-                if slot.own {
-                    break;
-                }
+            if owner == OVERFLOW {
+                self.record = record;
             }
         }
-        let sound = sound && (slot.own || is_padding(slot.page.get(end..).unwrap_or_default()));
-        (slot, sound)
+        self.page.get(end..).unwrap_or_default().iter().fold(0, |any, byte| any | byte) == 0
     }
 
     /// The key's state. A key without a slot may have been spending from the overflow slot, so it
     /// starts from that.
     #[inline(always)]
-    pub(super) fn record<R: Record>(&self) -> R {
-        self.page.get(self.record.clone()).and_then(decode).unwrap_or_default()
+    pub(super) fn record<R: Record>(&self, record: &mut R) {
+        if !self.page.get(self.record.clone()).is_some_and(|bytes| decode(bytes, record)) {
+            *record = R::default();
+        }
     }
 
     /// Whether the record is the overflow slot's.
@@ -115,26 +119,18 @@ impl Slot {
         self.own
     }
 
-    /// Puts an encoded record into the copy.
+    /// The key's own record, if it takes `size` bytes.
     #[inline(always)]
-    pub(super) fn put(&mut self, record: &[u8], room: Room, wear: &dyn Fn(&[u8]) -> Wear) -> Fit {
-        if self.own
-            && let Some(old) = self.page.get_mut(self.record.clone())
-            && old.len() == record.len()
-        {
-            old.copy_from_slice(record);
-            return Fit::Freely;
-        }
-        self.rebuild(record, room, wear)
+    pub(super) fn own_record(&mut self, size: usize) -> Option<&mut [u8]> {
+        self.page.get_mut(self.record.clone()).filter(|old| self.own && old.len() == size)
     }
 
     /// Drops the slots that have recovered, and adds the key's if there is a way to.
-    #[inline(never)]
-    fn rebuild(&mut self, record: &[u8], room: Room, wear: &dyn Fn(&[u8]) -> Wear) -> Fit {
+    pub(super) fn rebuild(&mut self, record: &[u8], room: Room, wear: &dyn Fn(&[u8]) -> Wear) -> Fit {
         let mut page = Vec::with_capacity(self.page.len() + SLOT_HEADER + record.len());
         page.extend_from_slice(self.page.get(..PAGE_HEADER).unwrap_or_default());
         let (mut keys, mut evictable, mut overflow) = (0, None, None);
-        for (owner, range) in slots(&self.page).filter(|(owner, _)| *owner != self.key.0) {
+        for (owner, range) in slots(&self.page).filter(|(owner, _)| *owner != self.key) {
             let bytes = self.page.get(range).unwrap_or_default();
             match wear(bytes) {
                 Wear::Recovered => {}
@@ -162,7 +158,7 @@ impl Slot {
         if fit == Fit::InOverflow {
             overflow = Some(record);
         } else {
-            append(&mut page, self.key.0, record);
+            append(&mut page, self.key, record);
         }
         overflow.into_iter().for_each(|bytes| append(&mut page, OVERFLOW, bytes));
         if keys >= FEW && page.len() < room.padded {
@@ -175,7 +171,8 @@ impl Slot {
 
 /// The wear of an encoded record. One that cannot be read is free.
 pub(super) fn wear_of<R: Record>(bytes: &[u8], wear: &dyn Fn(&R) -> Wear) -> Wear {
-    decode(bytes).map_or(Wear::Recovered, |record| wear(&record))
+    let mut record = R::default();
+    if decode(bytes, &mut record) { wear(&record) } else { Wear::Recovered }
 }
 
 fn append(page: &mut Vec<u8>, owner: u64, record: &[u8]) {

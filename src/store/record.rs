@@ -18,7 +18,24 @@ pub trait Record: Default {
     const PADDED_SLOTS: usize = 0;
 
     fn read(input: &mut Reader<'_>) -> Option<Self>;
-    fn bytes(&self) -> impl AsRef<[u8]>;
+    /// Fills exactly [`Self::size`] bytes.
+    fn write(&self, out: &mut Writer<'_>);
+
+    /// [`Self::read`], in place of this record. One that has memory of its own can keep that.
+    #[inline(always)]
+    fn reread(&mut self, input: &mut Reader<'_>) -> Option<()> {
+        Self::read(input).map(|record| *self = record)
+    }
+
+    fn size(&self) -> usize {
+        Self::MAX_BYTES as usize
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.size()];
+        self.write(&mut Writer(&mut bytes));
+        bytes
+    }
 }
 
 /// The bytes that are left to read.
@@ -62,6 +79,25 @@ impl<'a> Reader<'a> {
     }
 }
 
+/// The bytes that are left to fill.
+pub struct Writer<'a>(pub &'a mut [u8]);
+
+impl Writer<'_> {
+    #[inline(always)]
+    pub fn array<const N: usize>(&mut self, value: [u8; N]) {
+        if let Some((bytes, rest)) = std::mem::take(&mut self.0).split_first_chunk_mut() {
+            (*bytes, self.0) = (value, rest);
+        }
+    }
+
+    #[inline(always)]
+    pub fn numbers<const N: usize>(&mut self, numbers: [u64; N]) {
+        for number in numbers {
+            self.array(number.to_le_bytes());
+        }
+    }
+}
+
 pub fn put(out: &mut Vec<u8>, numbers: &[u64]) {
     numbers.iter().for_each(|number| out.extend_from_slice(&number.to_le_bytes()));
 }
@@ -84,7 +120,7 @@ impl Record for Deadline {
         input.time().map(Self)
     }
 
-    fn bytes(&self) -> impl AsRef<[u8]> {
-        self.0.0.to_le_bytes()
+    fn write(&self, out: &mut Writer<'_>) {
+        out.numbers([self.0.0]);
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::page::{self, Fit, PAGE_HEADER, Room, SLOT_HEADER, Slot};
-use super::record::Record;
+use super::record::{Record, Writer};
 use super::shared::{Contended, MAX_ATTEMPTS, Note, Store};
 use crate::limit::Wear;
 use crate::units::{Fingerprint, Secret};
@@ -49,23 +49,37 @@ impl Pages {
         (u128::from(prefix) | u128::from(self.id) << 32 | u128::from(page) << 96).to_le_bytes()
     }
 
-    fn read(&self, key: Fingerprint) -> Slot {
-        let (slot, sound) = Slot::find(self.store.shared.get(&self.name(key)), self.kind, key);
-        if !sound {
-            self.store.note(Note::DamagedPage);
-        }
-        slot
+    #[inline(never)]
+    fn read(&self, key: Fingerprint, slot: &mut Slot) {
+        self.read_inline(key, slot);
     }
 
+    #[inline(always)]
+    fn read_inline(&self, key: Fingerprint, slot: &mut Slot) {
+        (slot.key, slot.name) = (key.0, self.name(key));
+        slot.version = self.store.shared.get_into(&slot.name, &mut slot.page);
+        if !slot.find(self.kind) {
+            self.store.note(Note::DamagedPage);
+        }
+    }
+
+    #[inline(always)]
     fn commit(&self, slot: &Slot) -> bool {
-        let written = self.store.shared.swap(&self.name(slot.key), &slot.page, slot.version);
-        match (slot.fit, self.limit) {
+        let written = self.store.shared.swap(&slot.name, &slot.page, slot.version);
+        if !written || slot.fit != Fit::Freely {
+            self.note_commit(slot.fit, written);
+        }
+        written
+    }
+
+    #[inline(never)]
+    fn note_commit(&self, fit: Fit, written: bool) {
+        match (fit, self.limit) {
             _ if !written => self.store.note(Note::Retried),
             (Fit::ByEviction, Some(limit)) => self.store.note(Note::Evicted(limit)),
             (Fit::InOverflow, Some(limit)) => self.store.note(Note::Overflowed(limit)),
             _ => {}
         }
-        written
     }
 }
 
@@ -101,10 +115,18 @@ impl<R: Record> Table<R> {
     }
 
     /// A key's record, and the copy of the page that it is in.
-    #[inline(always)]
     pub fn read(&self, key: Fingerprint) -> (R, Slot) {
-        let slot = self.pages.read(key);
-        (slot.record(), slot)
+        let (mut record, mut slot) = Default::default();
+        self.pages.read(key, &mut slot);
+        slot.record(&mut record);
+        (record, slot)
+    }
+
+    /// The same, into a record and a slot that may have served before.
+    #[inline(always)]
+    pub fn read_into(&self, key: Fingerprint, record: &mut R, slot: &mut Slot) {
+        self.pages.read_inline(key, slot);
+        slot.record(record);
     }
 
     pub fn get(&self, key: Fingerprint) -> R {
@@ -121,7 +143,14 @@ impl<R: Record> Table<R> {
     /// Puts `record` into the copy of the page. `wear` judges the page's other records when room is needed.
     #[inline(always)]
     pub fn stage(&self, slot: &mut Slot, record: &R, wear: &dyn Fn(&R) -> Wear) -> Placed {
-        slot.fit = slot.put(record.bytes().as_ref(), self.pages.room, &|bytes| page::wear_of(bytes, wear));
+        let Some(old) = slot.own_record(record.size()) else { return self.fit_in(slot, record, wear) };
+        record.write(&mut Writer(old));
+        Placed::Own
+    }
+
+    #[inline(never)]
+    fn fit_in(&self, slot: &mut Slot, record: &R, wear: &dyn Fn(&R) -> Wear) -> Placed {
+        slot.fit = slot.rebuild(&record.bytes(), self.pages.room, &|bytes| page::wear_of(bytes, wear));
         if slot.fit == Fit::InOverflow { Placed::Overflow } else { Placed::Own }
     }
 
@@ -150,13 +179,31 @@ impl<R: Record> Table<R> {
         wear: &dyn Fn(&R) -> Wear,
         change: &mut dyn FnMut(R, bool) -> Option<R>,
     ) -> Result<Option<R>, Contended> {
+        let mut copies = Default::default();
+        let change = |record: &mut R, own| change(std::mem::take(record), own).map(|new| *record = new).is_some();
+        Ok(self.update_in(&mut copies, key, stays, wear, change)?.then_some(copies.0))
+    }
+
+    /// The same, in a record and a slot that may have served before. It and `change` say whether there was a change.
+    #[inline(always)]
+    pub fn update_in(
+        &self,
+        (record, slot): &mut (R, Slot),
+        key: Fingerprint,
+        stays: bool,
+        wear: &dyn Fn(&R) -> Wear,
+        mut change: impl FnMut(&mut R, bool) -> bool,
+    ) -> Result<bool, Contended> {
+        slot.stays = stays;
         for _ in 0..MAX_ATTEMPTS {
-            let (old, mut slot) = self.read(key);
-            slot.stays = stays;
-            let Some(record) = change(old, slot.is_own()) else { return Ok(None) };
-            self.stage(&mut slot, &record, wear);
-            if self.commit(&slot) {
-                return Ok(Some(record));
+            self.pages.read(key, slot);
+            slot.record(record);
+            if !change(record, slot.is_own()) {
+                return Ok(false);
+            }
+            self.stage(slot, record, wear);
+            if self.commit(slot) {
+                return Ok(true);
             }
         }
         Err(Contended)

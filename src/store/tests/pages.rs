@@ -62,7 +62,7 @@ fn write<R: Record>(table: &Table<R>, mut slot: Slot, record: &R, wear: &dyn Fn(
 }
 
 fn round_trip<R: Record + Debug + PartialEq>(record: R) {
-    let bytes = record.bytes().as_ref().to_vec();
+    let bytes = record.bytes();
     assert_eq!(bytes.len() as u64, R::MAX_BYTES);
     assert_eq!(R::read(&mut Reader(&bytes[..bytes.len() - 1])), None);
     assert_eq!(R::read(&mut Reader(&bytes)), Some(record));
