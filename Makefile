@@ -100,7 +100,7 @@ lint: $(MODULE) $(VENV)/dev.installed | wasm-target ## Check formatting, lints, 
 	cargo clippy --workspace --all-targets -- -D warnings
 	cargo clippy --lib --target $(WASM) --features filter -- -D warnings
 	cargo clippy --package bare-filter --target $(WASM) -- -D warnings
-	$(PYTHON) scripts/check_imports.py src $(MODULE)
+	$(PYTHON) scripts/check_imports.py --circles src $(MODULE)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy $$(git ls-files '*.py' ':!tests')

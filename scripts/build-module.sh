@@ -12,7 +12,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 target=wasm32-unknown-unknown
 exports=(
   _initialize proxy_abi_version_0_2_1 proxy_on_configure proxy_on_tick quick_on_http_call_response
-  quick_on_memory_allocate quick_on_context_create quick_on_delete
+  quick_on_memory_allocate quick_on_context_create quick_on_queue_ready quick_on_log quick_on_delete
   quick_on_request_headers quick_on_request_body quick_on_request_trailers quick_on_response_headers quick_on_response_trailers
 )
 

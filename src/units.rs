@@ -1,5 +1,7 @@
 //! Time, fixed-point amounts and fingerprints. All arithmetic saturates.
 
+pub mod calendar;
+
 use std::fmt;
 use std::hash::Hasher;
 use std::ops::{Add, Sub};
@@ -202,6 +204,11 @@ fn mul_add_div(a: u64, b: u64, extra: u64, c: u64) -> u64 {
 pub struct Fingerprint(pub u64);
 
 impl Fingerprint {
+    /// The form by which the status routes and access logs name a key.
+    pub fn id(self) -> String {
+        format!("{:016x}", self.0)
+    }
+
     /// The form that logs, alerts and pages show.
     pub fn short(self) -> String {
         format!("{:08x}", self.0 >> 32)

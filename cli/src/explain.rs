@@ -194,7 +194,7 @@ impl Applied {
             cost: matches!(limit.kind, Kind::Bucket(_) | Kind::Usage(_)).then(|| text::json_number(charge.cost)),
             cost_is_estimate: limit.cost.is_measured(),
             remaining: charge.standing.map(|standing| text::json_number(standing.remaining)),
-            outcome: outcome_stat(limit, charge.outcome).name(),
+            outcome: outcome_stat(charge).name(),
         }
     }
 

@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use tidegate::policy::{Kind, Limit, Policy, Source};
 use tidegate::units::Span;
 
-/// Every source that a key or a match reads.
+/// Every source that a key, a share, a number or a match reads.
 pub fn sources(policy: &Policy) -> BTreeSet<&Source> {
-    let overrides = policy.limits.iter().flat_map(|limit| &limit.overrides).flat_map(|entry| &entry.when);
-    let alternatives = policy.rules.iter().flat_map(|rule| &rule.when).chain(overrides);
-    let matched = alternatives.flat_map(|alternative| &alternative.conditions).map(|condition| &condition.source);
-    policy.limits.iter().flat_map(|limit| &limit.key).flatten().chain(matched).collect()
+    let keys = policy.limits.iter().flat_map(|limit| limit.key.iter().chain(&limit.share)).flatten();
+    let plans = policy.limits.iter().flat_map(Limit::plan_sources);
+    keys.chain(plans).chain(policy.conditions().map(|condition| &condition.source)).collect()
 }
 
 /// The names of the claims that keys and matches read.
@@ -26,20 +25,24 @@ pub fn reads_claims(policy: &Policy) -> bool {
     !claims(policy).is_empty() || contact.any(|source| matches!(source, Source::Jwt(_)))
 }
 
-/// The longest that any request can be held: at a gate, and then by a bucket or a usage limit.
+/// The longest that any request can be held: at a gate, then by a bucket or a usage limit, and then for slots.
 pub fn longest_wait(policy: &Policy) -> Span {
     let (mut gate, mut delay) = (Span::ZERO, Span::ZERO);
     for kind in policy.limits.iter().filter(|limit| !limit.shadow).flat_map(Limit::variants) {
         match kind {
             Kind::Bucket(bucket) => delay = delay.max(bucket.max_wait),
-            Kind::Usage(usage) if usage.block_at > usage.limit || usage.pressure.is_some() => {
+            Kind::Usage(usage) if kind.can_delay() => {
                 delay = delay.max(usage.max_delay);
             }
             Kind::Upstream(upstream) => gate = gate.max(upstream.max_wait + upstream.release_time),
             _ => {}
         }
     }
-    gate + delay
+    let slots = policy.limits.iter().filter(|limit| !limit.shadow).map(|limit| match &limit.strictest {
+        Kind::Concurrency(slots) => slots.max_wait,
+        _ => Span::ZERO,
+    });
+    slots.fold(gate + delay, |sum, wait| sum + wait)
 }
 
 /// The cluster that reaches Redis.

@@ -50,7 +50,7 @@ pub fn numbers(kind: &Kind) -> String {
         }
         Kind::Usage(usage) => format!("usage of {} per {}", usage.limit, duration(usage.window)),
         Kind::Upstream(upstream) => format!("upstream gate, waits up to {}", duration(upstream.max_wait)),
-        Kind::Concurrency { max } => format!("{max} in flight"),
+        Kind::Concurrency(slots) => format!("{} in flight", slots.max),
     }
 }
 

@@ -38,6 +38,8 @@ struct Shelf {
     /// Sorted, and each with the candidates at the same place in `filed`.
     values: Vec<Vec<u8>>,
     filed: Vec<Vec<Candidate>>,
+    /// Whether `values` are the spellings of string matchers.
+    of_patterns: bool,
 }
 
 /// A trie of path templates, one segment per level.
@@ -46,6 +48,8 @@ struct Node {
     /// Sorted by the mark of their text, then by their text.
     literals: Vec<(u64, Vec<u8>, Node)>,
     any: Option<Box<Node>>,
+    /// For each pair of lengths of the text before and after a capture, a node whose literals are those texts joined.
+    parts: Vec<([u8; 2], Node)>,
     ending_here: Vec<Candidate>,
     open_ended: Vec<Candidate>,
 }
@@ -58,7 +62,8 @@ enum Handle<'a> {
 
 impl Handle<'_> {
     fn all(alternative: &Alternative) -> impl Iterator<Item = Handle<'_>> {
-        let listed = alternative.conditions.iter().filter(|it| !it.any && !matches!(it.source, Source::Capture(_)));
+        let can_file = |it: &&Condition| !it.any && !it.negated && !matches!(it.source, Source::Capture(_));
+        let listed = alternative.conditions.iter().filter(can_file).filter(|it| it.templates.is_empty());
         alternative.paths.as_deref().map(Handle::Paths).into_iter().chain(listed.map(Handle::Values))
     }
 
@@ -68,12 +73,16 @@ impl Handle<'_> {
         match self {
             Self::Paths(templates) => {
                 for segment in templates.iter().flat_map(|template| &template.0) {
-                    digest.part(0, if let Segment::Literal(text) = segment { text } else { b"" });
+                    match segment {
+                        Segment::Literal(text) => digest.part(0, text),
+                        Segment::Part { before, after, .. } => digest.part(3, before).part(3, after),
+                        _ => digest.part(0, b""),
+                    };
                 }
             }
             Self::Values(condition) => {
                 digest.part(1, condition.source.to_string().as_bytes());
-                for value in shelf_values(condition) {
+                for value in shelf_values(condition, false).chain(shelf_values(condition, true)) {
                     digest.part(2, &value);
                 }
             }
@@ -82,8 +91,10 @@ impl Handle<'_> {
     }
 }
 
-fn shelf_values(condition: &Condition) -> impl Iterator<Item = Vec<u8>> {
-    condition.values.iter().cloned().chain(condition.networks.iter().map(|network| network_value(*network).to_vec()))
+fn shelf_values(condition: &Condition, of_patterns: bool) -> impl Iterator<Item = Vec<u8>> {
+    let (texts, networks) =
+        if of_patterns { (&condition.patterns, &[][..]) } else { (&condition.values, &*condition.networks) };
+    texts.iter().cloned().chain(networks.iter().map(|network| network_value(*network).to_vec()))
 }
 
 fn network_value(network: IpNet) -> [u8; 17] {
@@ -136,7 +147,10 @@ impl Index {
                 }
             }
         }
-        let shelves = grouped(&shelved).iter().filter_map(|(_, conditions)| Shelf::new(conditions)).collect();
+        let mut shelves = Vec::new();
+        for (_, conditions) in grouped(&shelved) {
+            shelves.extend([false, true].into_iter().filter_map(|of_patterns| Shelf::new(&conditions, of_patterns)));
+        }
         Self { unfiled, paths: (!paths.is_empty()).then(|| Node::new(&paths)), shelves }
     }
 
@@ -182,12 +196,12 @@ fn order(candidates: &mut Vec<Candidate>) {
 
 impl Shelf {
     /// The conditions all have one source.
-    fn new(conditions: &[(&Condition, Candidate)]) -> Option<Self> {
+    fn new(conditions: &[(&Condition, Candidate)], of_patterns: bool) -> Option<Self> {
         let source = conditions.first()?.0.source.clone();
-        let mut shelf = Self { source, prefixes: Vec::new(), values: Vec::new(), filed: Vec::new() };
+        let mut shelf = Self { source, prefixes: Vec::new(), values: Vec::new(), filed: Vec::new(), of_patterns };
         let mut listed = Vec::new();
         for (condition, candidate) in conditions {
-            listed.extend(shelf_values(condition).map(|value| (value, *candidate)));
+            listed.extend(shelf_values(condition, of_patterns).map(|value| (value, *candidate)));
             for bits in condition.networks.iter().map(IpNet::prefix_len) {
                 if !shelf.prefixes.contains(&bits) {
                     shelf.prefixes.push(bits);
@@ -199,7 +213,7 @@ impl Shelf {
             shelf.values.push(value.to_vec());
             shelf.filed.push(candidates);
         }
-        Some(shelf)
+        (!shelf.values.is_empty()).then_some(shelf)
     }
 
     #[inline(never)]
@@ -208,8 +222,10 @@ impl Shelf {
             add(found, self.filed.get(place).map_or(&[], Vec::as_slice));
             false
         };
-        if !self.source.is_address() {
-            request.values(&self.source, None).any_in(&self.source, &self.values, &mut offer);
+        if self.of_patterns {
+            request.fitting(&self.source, None).any_in(false, &self.values, &mut offer);
+        } else if !self.source.is_address() {
+            request.values(&self.source, None).any_in(matches!(self.source, Source::Host), &self.values, &mut offer);
         } else if let Some(address) = request.address(&self.source) {
             let networks = self.prefixes.iter().filter_map(|bits| IpNet::new(address, *bits).ok());
             networks.filter_map(|network| place_in(&self.values, &network_value(network))).any(offer);
@@ -220,25 +236,36 @@ impl Shelf {
 impl Node {
     /// From what is left of each template at this level.
     fn new(templates: &[(&[Segment], Candidate)]) -> Self {
-        let (mut node, mut any, mut literals) = (Self::default(), Vec::new(), Vec::new());
+        let (mut node, mut any, mut literals, mut parts) = (Self::default(), Vec::new(), Vec::new(), Vec::new());
         for &(segments, candidate) in templates {
             match segments.split_first() {
                 None => node.ending_here.push(candidate),
                 Some((Segment::Rest(_), _)) => node.open_ended.push(candidate),
                 Some((Segment::One(_), rest)) => any.push((rest, candidate)),
-                Some((Segment::Literal(text), rest)) => {
-                    literals.push(([mark(text).to_be_bytes().as_slice(), text].concat(), (rest, candidate)));
+                Some((Segment::Literal(text), rest)) => literals.push((marked(text), (rest, candidate))),
+                Some((Segment::Part { before, after, .. }, rest)) => {
+                    let lengths = [before.len() as u8, after.len() as u8];
+                    parts.push(([&lengths[..], &marked(&[&before[..], after].concat())].concat(), (rest, candidate)));
                 }
             }
         }
         order(&mut node.ending_here);
         order(&mut node.open_ended);
         node.any = (!any.is_empty()).then(|| Box::new(Self::new(&any)));
-        for (marked, below) in grouped(&literals) {
-            let text = marked.get(size_of::<u64>()..).unwrap_or_default();
-            node.literals.push((mark(text), text.to_vec(), Self::new(&below)));
+        grouped(&literals).into_iter().for_each(|(marked, below)| node.add_literal(marked, &below));
+        for (name, below) in grouped(&parts) {
+            let Some((lengths, marked)) = name.split_first_chunk() else { continue };
+            if node.parts.last().is_none_or(|(own, _)| own != lengths) {
+                node.parts.push((*lengths, Self::default()));
+            }
+            node.parts.last_mut().into_iter().for_each(|(_, part)| part.add_literal(marked, &below));
         }
         node
+    }
+
+    fn add_literal(&mut self, marked: &[u8], below: &[(&[Segment], Candidate)]) {
+        let text = marked.get(size_of::<u64>()..).unwrap_or_default();
+        self.literals.push((mark(text), text.to_vec(), Self::new(below)));
     }
 
     #[inline(always)]
@@ -266,7 +293,28 @@ impl Node {
         if let Some(any) = &self.any {
             any.collect(path, depth + 1, found);
         }
+        if !self.parts.is_empty() {
+            self.collect_parts(path, depth, found);
+        }
     }
+
+    #[cold]
+    fn collect_parts<'a>(&'a self, path: &NormalPath, depth: usize, found: &mut Cow<'a, [Candidate]>) {
+        for (lengths, part) in &self.parts {
+            let ([before, after], segment) = (lengths.map(usize::from), path.segment(depth).unwrap_or_default());
+            if let Some((start, [_, rest @ ..])) = segment.split_at_checked(before)
+                && let Some(end) = rest.len().checked_sub(after).and_then(|at| rest.get(at..))
+                && let Some(child) = part.child(&[start, end].concat())
+            {
+                child.collect(path, depth + 1, found);
+            }
+        }
+    }
+}
+
+/// A text after its mark, so that it sorts as `literals` must.
+fn marked(text: &[u8]) -> Vec<u8> {
+    [mark(text).to_be_bytes().as_slice(), text].concat()
 }
 
 /// A number that tells most segments apart: from the length, and the first and last eight bytes.

@@ -38,16 +38,18 @@ enum Part<'r> {
 
 #[inline(always)]
 pub(super) fn build<'a>(
-    limit: &'a Limit,
+    (limit, parts): (&Limit, &'a [Vec<Source>]),
     request: &Request<'_>,
     template: Option<&Template>,
     secret: &Secret,
 ) -> Result<Key<'a>, Ambiguous<'a>> {
     let (mut digest, mut shown, mut missing) = (secret.digest(), limit.show_key.then(Vec::new), None);
-    for sources in &limit.key {
-        let (tag, part) = Part::find(limit, sources, request, template)?;
+    for sources in parts {
+        let (mut tag, part) = Part::find(limit, sources, request, template)?;
         if tag == MISSING {
             missing = missing.or(sources.first());
+        } else if limit.merge_sources {
+            tag = merged(sources, matches!(part, Part::Address(_)));
         }
         part.hash(tag, request, &mut digest);
         if let Some(shown) = &mut shown {
@@ -81,7 +83,9 @@ impl<'r> Part<'r> {
             };
             let part = match source {
                 _ if values.bytes() == 0 => continue,
-                Source::Header(_) | Source::Query(_) if values.differ() => return Err(Ambiguous(source)),
+                Source::Header(_) | Source::Query(_) | Source::Credential if values.differ() => {
+                    return Err(Ambiguous(source));
+                }
                 Source::Jwt(_) | Source::Property(_) | Source::Peer | Source::Route => Self::Array(values),
                 // Browsers do send two cookies of one name, the more specific first.
                 _ => Self::Text(values),
@@ -126,6 +130,12 @@ impl<'r> Part<'r> {
         }
         shown.truncate(SHOWN_VALUES);
     }
+}
+
+/// The number of the first source of its sort. Addresses stay apart from text, which could spell one's bytes.
+#[cold]
+fn merged(sources: &[Source], is_address: bool) -> u8 {
+    sources.iter().take_while(|source| source.is_address() != is_address).count() as u8
 }
 
 #[cold]

@@ -45,7 +45,10 @@ fn by_captures<'a>(templates: &'a [Template], conditions: &[Condition], request:
     let mut meets = |template: &Template| {
         conditions.iter().zip(&mut places).all(|(condition, (tried, met))| {
             let [_, name] = condition.source.spelling();
-            let bit = template.place(name).and_then(|place| 1_u128.checked_shl(place.0.into())).unwrap_or(0);
+            let whole = template.place(name).filter(|place| place.1 == [0; 2]);
+            let Some(bit) = whole.and_then(|place| 1_u128.checked_shl(place.0.into())) else {
+                return holds(condition, request, Some(template));
+            };
             if *tried & bit == 0 && holds(condition, request, Some(template)) {
                 *met |= bit;
             }
@@ -57,11 +60,26 @@ fn by_captures<'a>(templates: &'a [Template], conditions: &[Condition], request:
 }
 
 fn holds(condition: &Condition, request: &Request<'_>, template: Option<&Template>) -> bool {
-    if condition.source.is_address() {
-        return request.address(&condition.source).is_some_and(|ip| condition.any || in_networks(condition, ip));
+    let source = &condition.source;
+    let is_listed = if source.is_address() {
+        request.address(source).is_some_and(|ip| condition.any || in_networks(condition, ip))
+    } else {
+        let (values, is_host) = (request.values_inline(source, template), matches!(source, Source::Host));
+        if condition.any { values.bytes() > 0 } else { values.any_in(is_host, &condition.values, |_| true) }
+    };
+    if condition.is_plain() {
+        is_listed
+    } else {
+        (is_listed || fits(condition, request, template)) != condition.negated
     }
-    let values = request.values_inline(&condition.source, template);
-    if condition.any { values.bytes() > 0 } else { values.any_in(&condition.source, &condition.values, |_| true) }
+}
+
+/// Whether one of its templates or string matchers fits.
+#[cold]
+fn fits(condition: &Condition, request: &Request<'_>, template: Option<&Template>) -> bool {
+    let Condition { source, patterns, templates, .. } = condition;
+    first_fitting(templates, request).is_some()
+        || (!patterns.is_empty() && request.fitting(source, template).any_in(false, patterns, |_| true))
 }
 
 #[cold]

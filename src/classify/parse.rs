@@ -39,6 +39,11 @@ impl<'a> Pairs<'a> {
         Self::new(&mut pairs.map(|(name, value)| (name.trim_ascii().into(), value)))
     }
 
+    /// Each name, with its value as it was sent.
+    pub fn all(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.0.iter().map(|pair| (&*pair.name, pair.value))
+    }
+
     /// In the order in which they were sent.
     pub fn named(&self, name: &str) -> &[Pair<'a>] {
         let rest = self.0.get(self.0.partition_point(|pair| *pair.name < *name.as_bytes())..).unwrap_or_default();

@@ -13,7 +13,7 @@ use super::attribute::{self, Attribute, Attributes, Value};
 use super::memo::Memo;
 use super::parse::{self, Pair, Pairs};
 use super::values::{List, Values};
-use crate::policy::{NormalPath, Policy, Source, Template};
+use crate::policy::{NormalPath, Place, Policy, Source, Template};
 use crate::units::{Digest, same};
 
 /// Names are in lower case, and pseudo-headers are included.
@@ -33,6 +33,8 @@ pub struct Request<'a> {
     policy: &'a Policy,
     headers: Headers<'a>,
     attributes: &'a dyn Attributes,
+    /// For a request that an operator only describes: the value of each source that it has.
+    told: Option<&'a [(Source, Vec<u8>)]>,
     path: OnceCell<NormalPath>,
     address: OnceCell<Option<IpAddr>>,
     /// The bytes that went into keys so far.
@@ -63,7 +65,23 @@ impl<'a> Request<'a> {
     #[inline(always)]
     pub fn new(policy: &'a Policy, headers: Headers<'a>, attributes: &'a dyn Attributes) -> Self {
         let (path, address, hashed, kept) = Default::default();
-        Self { policy, headers, attributes, path, address, hashed, kept }
+        Self { policy, headers, attributes, told: None, path, address, hashed, kept }
+    }
+
+    /// A request that has just these values, each in the form that its source gives.
+    pub(super) fn described<'t>(&'t self, told: &'t [(Source, Vec<u8>)]) -> Request<'t> {
+        let request = Request { told: Some(told), ..Request::new(self.policy, &[], self.attributes) };
+        request.path.get_or_init(|| NormalPath::new(request.told(&Source::Path), self.policy.case_sensitive_paths));
+        request
+    }
+
+    #[cold]
+    fn told(&self, source: &Source) -> &'a [u8] {
+        self.told.unwrap_or_default().iter().find(|(own, _)| own == source).map_or(&[], |(_, value)| value)
+    }
+
+    pub(super) fn policy(&self) -> &'a Policy {
+        self.policy
     }
 
     /// The same as dropping it, with no call if it holds nothing.
@@ -90,6 +108,9 @@ impl<'a> Request<'a> {
     /// The value of `ip` or `ip:NAME`.
     #[inline(never)]
     pub fn address(&self, source: &Source) -> Option<IpAddr> {
+        if self.told.is_some() {
+            return address::read(self.told(source));
+        }
         let Source::IpHeader(name) = source else {
             let read = || address::read(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
             return *self.address.get_or_init(read);
@@ -108,6 +129,7 @@ impl<'a> Request<'a> {
     #[inline(always)]
     pub(super) fn values_inline(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
         match source {
+            _ if self.told.is_some() => self.keep(b"=", source.spelling(), &|| vec![self.told(source).to_vec()]),
             Source::Capture(name) => Values::Sent(self.capture(name, template)),
             Source::Header(name) => match self.lines(name) {
                 Lines { count: 0 | 1, first, .. } => Values::Sent(first),
@@ -132,28 +154,57 @@ impl<'a> Request<'a> {
     fn parsed(&self, source: &Source) -> Values<'_> {
         match source {
             Source::Header(name) => self.decoded(source, self.every_line(name), |text| text.into()),
+            Source::Credential => match self.lines("authorization") {
+                Lines { count: 0 | 1, first, .. } if first.len() <= HASHED_FREELY => Values::Sent(credential(first)),
+                _ => self.decoded(source, self.every_line("authorization"), |line| credential(line).into()),
+            },
             Source::Path => Values::Sent(self.path().as_bytes()),
             Source::Host => self.line_in_case(source, ":authority", u8::to_ascii_lowercase, parse::host),
-            Source::Query(name) => {
-                let query = self.kept().query.get_or_init(|| Pairs::of_query(self.header(":path").unwrap_or_default()));
-                self.decoded(source, query.named(name), parse::query_text)
-            }
+            Source::Query(name) => self.decoded(source, self.parameters().named(name), parse::query_text),
             Source::Cookie(name) => {
                 let cookies = self.kept().cookies.get_or_init(|| Pairs::of_cookies(self.headers));
                 self.decoded(source, cookies.named(name), parse::cookie_text)
             }
-            _ => self.keep(b'=', source.spelling(), &|| self.attribute(source).map(Value::texts).unwrap_or_default()),
+            _ => self.keep(b"=", source.spelling(), &|| self.attribute(source).map(Value::texts).unwrap_or_default()),
         }
     }
 
     /// The same, in lower case and without outer spaces.
     #[cold]
     pub(super) fn folded(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
-        let fold = || self.values(source, template).folded();
-        let Source::Capture(name) = source else { return self.keep(b'~', source.spelling(), &fold) };
+        self.derived(b'~', source, template, &|| self.values(source, template).folded())
+    }
+
+    /// The spellings of the policy's string matchers that any of a source's values fits.
+    #[cold]
+    pub(super) fn fitting(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
+        self.derived(b'?', source, template, &|| {
+            let mut found = Vec::new();
+            self.values(source, template).distinct().for_each(|value| self.policy.search.fitting(value, &mut found));
+            found
+        })
+    }
+
+    fn derived(
+        &self,
+        form: u8,
+        source: &Source,
+        template: Option<&Template>,
+        work: &dyn Fn() -> Vec<Vec<u8>>,
+    ) -> Values<'_> {
+        let (Source::Capture(name), None) = (source, self.told) else {
+            return self.keep(&[form], source.spelling(), work);
+        };
         // What a name captures depends on the template.
-        let place = template.and_then(|it| it.place(name));
-        place.map_or(Values::Sent(b""), |place| self.keep(place.0, ["", ""], &fold))
+        let Some([at, before, after]) = template.and_then(|it| it.place(name)).map(Place::bytes) else {
+            return Values::Sent(b"");
+        };
+        self.keep(&[0, form, at, before, after], ["", ""], work)
+    }
+
+    /// The query's parameters, by name.
+    pub(super) fn parameters(&self) -> &Pairs<'a> {
+        self.kept().query.get_or_init(|| Pairs::of_query(self.header(":path").unwrap_or_default()))
     }
 
     pub fn query(&self, name: &str) -> Values<'_> {
@@ -188,8 +239,8 @@ impl<'a> Request<'a> {
     }
 
     #[cold]
-    fn keep(&self, form: u8, [kind, name]: [&str; 2], read: &dyn Fn() -> Vec<Vec<u8>>) -> Values<'_> {
-        let name = [&[form], kind.as_bytes(), name.as_bytes()];
+    fn keep(&self, form: &[u8], [kind, name]: [&str; 2], read: &dyn Fn() -> Vec<Vec<u8>>) -> Values<'_> {
+        let name = [form, kind.as_bytes(), name.as_bytes()];
         Values::Kept(self.kept().values.get(&name, || Rc::new(List::new(read()))))
     }
 
@@ -235,7 +286,7 @@ impl<'a> Request<'a> {
             }
             _ => {}
         }
-        self.keep(b'=', source.spelling(), &|| pairs.iter().map(|pair| decode(pair.value).into_owned()).collect())
+        self.keep(b"=", source.spelling(), &|| pairs.iter().map(|pair| decode(pair.value).into_owned()).collect())
     }
 
     /// What `cut` takes from a header's first line, in one case.
@@ -251,7 +302,7 @@ impl<'a> Request<'a> {
         if line.len() <= GLANCE && line.iter().all(|byte| case(byte) == *byte) {
             return Values::Sent(cut(line));
         }
-        self.keep(b'=', source.spelling(), &|| vec![cut(line).iter().map(&case).collect()])
+        self.keep(b"=", source.spelling(), &|| vec![cut(line).iter().map(&case).collect()])
     }
 
     fn attribute(&self, source: &Source) -> Option<Value> {
@@ -269,5 +320,15 @@ impl<'a> Request<'a> {
             Source::Ip | Source::IpHeader(_) => Some(Value::Text(self.address(source)?.to_string().into())),
             _ => None,
         }
+    }
+}
+
+/// An `Authorization` line without its scheme. A lone word is a credential, unless it is a common scheme.
+pub(super) fn credential(line: &[u8]) -> &[u8] {
+    let line = line.trim_ascii();
+    match line.iter().take(GLANCE).position(u8::is_ascii_whitespace) {
+        Some(end) => line.get(end..).unwrap_or_default().trim_ascii_start(),
+        None if ["bearer", "basic", "token"].iter().any(|scheme| line.eq_ignore_ascii_case(scheme.as_bytes())) => b"",
+        None => line,
     }
 }

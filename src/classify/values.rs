@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crate::policy::{Source, lower_case};
+use crate::policy::lower_case;
 use crate::units::{same, sort};
 
 /// Empty counts as missing, so no value is ever empty.
@@ -72,6 +72,12 @@ impl Values<'_> {
         self.entries().iter().flat_map(|entry| std::iter::repeat_n(entry.text.as_slice(), entry.count))
     }
 
+    /// Each value once.
+    pub(super) fn distinct(&self) -> impl Iterator<Item = &[u8]> {
+        let sent = self.first().filter(|_| matches!(self, Self::Sent(_)));
+        sent.into_iter().chain(self.entries().iter().map(|entry| entry.text.as_slice()))
+    }
+
     #[inline(always)]
     pub(super) fn bytes(&self) -> usize {
         match self {
@@ -104,18 +110,18 @@ impl Values<'_> {
 
     /// Offers `take` the place of each value that is in `listed`, which is sorted, until it accepts one.
     #[inline(always)]
-    pub(super) fn any_in(&self, source: &Source, listed: &[Vec<u8>], mut take: impl FnMut(usize) -> bool) -> bool {
-        if self.differ() || matches!(source, Source::Host) {
-            return self.several_in(source, listed, &mut take);
+    pub(super) fn any_in(&self, is_host: bool, listed: &[Vec<u8>], mut take: impl FnMut(usize) -> bool) -> bool {
+        if self.differ() || is_host {
+            return self.several_in(is_host, listed, &mut take);
         }
         self.first().and_then(|value| place_in(listed, value)).is_some_and(take)
     }
 
     /// The shorter side is looked up in the longer, so the cost follows the policy and never the request.
     #[cold]
-    fn several_in(&self, source: &Source, listed: &[Vec<u8>], take: &mut dyn FnMut(usize) -> bool) -> bool {
+    fn several_in(&self, is_host: bool, listed: &[Vec<u8>], take: &mut dyn FnMut(usize) -> bool) -> bool {
         let (entries, mut look_up) = (self.entries(), |value: &[u8]| place_in(listed, value).is_some_and(&mut *take));
-        if let Source::Host = source {
+        if is_host {
             self.first().is_some_and(|host| host_spellings(host).any(look_up))
         } else if self.bytes() / 16 <= listed.len() {
             entries.iter().any(|entry| look_up(&entry.text))

@@ -28,6 +28,9 @@ impl Engine {
         if self.context.fleet.is_some() && verdict != Verdict::Wait && ticket.charges.iter().any(|it| it.fell_back) {
             self.store.note(Note::FleetFallback);
         }
+        if self.keeps_score {
+            self.score(ticket, verdict);
+        }
         match verdict {
             Verdict::Go => self.room.unseat(&mut ticket.visitor, now.steady),
             Verdict::Wait => {}
@@ -51,9 +54,14 @@ impl Engine {
         if self.has_queues {
             self.pass_queues(ticket, ticket.visitor.arrived + delay.unwrap_or_default())?;
         }
-        if delay.is_some() {
-            return Ok(());
+        if delay.is_none() {
+            self.pay(ticket)?;
         }
+        if self.has_last { self.pass_last(ticket) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn pay(&mut self, ticket: &mut Ticket) -> Step {
         self.charge_all(ticket, Turn::Together)?;
         if self.has_shadows {
             let _ = self.charge_all(ticket, Turn::Shadow);
@@ -61,6 +69,22 @@ impl Engine {
         let due = if ticket.visitor.line().is_some() { self.longest(ticket).map(|charge| charge.due) } else { None };
         ticket.progress = Progress::Paid { delay: due.map_or(Span::ZERO, |due| due - ticket.decided.steady) };
         if due.is_some() { self.sit_out(ticket) } else { Ok(()) }
+    }
+
+    /// Tells bans of the refusals that count, and lists of where each key stands.
+    #[inline(never)]
+    fn score(&mut self, ticket: &mut Ticket, verdict: Verdict) {
+        for charge in &mut ticket.charges {
+            let Some(entry) = self.limits.get_mut(charge.claim.limit) else { continue };
+            let counts = verdict == if charge.claim.shadow { Verdict::Go } else { Verdict::Refuse(Refusal::OverLimit) };
+            match (&entry.bans, &mut entry.top) {
+                (Some(bans), _) if counts && charge.outcome == Outcome::Refused => {
+                    bans.strike(charge, &mut self.context)
+                }
+                (_, Some(top)) if verdict == Verdict::Go => top.note(charge, &mut self.context),
+                _ => {}
+            }
+        }
     }
 
     /// The enforced charge that holds the request longest, if one still does.
@@ -89,31 +113,56 @@ impl Engine {
         Err(Verdict::Refuse(Refusal::RoomFull))
     }
 
-    /// Passes the limits that requests queue for, one after another. `since` is when that wait began.
+    /// Passes the limits that come first, one after another. `since` is when that wait began.
     #[inline(never)]
     fn pass_queues(&mut self, ticket: &mut Ticket, since: Time) -> Step {
-        let (visitor, now) = (&mut ticket.visitor, ticket.decided.steady);
-        for charge in &mut ticket.charges {
-            let line = self.line(&charge.claim);
-            let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn == Turn::Before) else {
-                continue;
-            };
-            let is_alone = &|| visitor.line().is_none() && self.room.waiting_in(line, now) == 0;
-            let queue = Queue { since, is_behind: self.room.is_behind(visitor, line), is_alone };
-            let (refusal, retry_at) = match entry.limiter.pass(charge, &queue, &mut self.context) {
-                Passage::Pass => continue,
-                Passage::Refuse { retry_at } => (Refusal::OverLimit, retry_at),
-                Passage::Wait { retry_at, .. } if !self.room.seat(visitor, line, now) => (Refusal::RoomFull, retry_at),
-                Passage::Wait { wake, .. } => {
-                    self.room.schedule(visitor, wake, true);
-                    charge.outcome = Outcome::Delayed;
-                    return Err(Verdict::Wait);
-                }
-            };
-            charge.refuse(retry_at);
-            return Err(Verdict::Refuse(refusal));
+        let passed = (0..ticket.charges.len()).try_for_each(|index| self.pass(ticket, index, Turn::Before, since));
+        // A slot is not kept through another wait.
+        for charge in ticket.charges.iter_mut().filter(|_| passed.is_err()) {
+            if self.turn(charge) == Some(Turn::Last) {
+                self.give_back(charge);
+            }
         }
-        Ok(())
+        passed
+    }
+
+    /// Passes those that come last. All requests take them in one order, so no two can wait for each other.
+    #[inline(never)]
+    fn pass_last(&mut self, ticket: &mut Ticket) -> Step {
+        loop {
+            let is_ahead = |charge: &Charge| charge.stake != Stake::InFlight && self.turn(charge) == Some(Turn::Last);
+            let ahead = ticket.charges.iter().enumerate().filter(|(_, charge)| is_ahead(charge));
+            let Some((index, _)) = ahead.min_by_key(|(_, charge)| charge.claim.limit) else { return Ok(()) };
+            self.pass(ticket, index, Turn::Last, ticket.decided.steady)?;
+        }
+    }
+
+    /// Takes a request past one limit that it may have to queue for, if it is that limit's turn.
+    #[inline(always)]
+    fn pass(&mut self, ticket: &mut Ticket, index: usize, turn: Turn, since: Time) -> Step {
+        let (visitor, now) = (&mut ticket.visitor, ticket.decided.steady);
+        let Some(charge) = ticket.charges.get_mut(index) else { return Ok(()) };
+        let (line, is_last) = (self.line(&charge.claim), turn == Turn::Last);
+        let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn(&charge.claim) == turn) else {
+            return Ok(());
+        };
+        let is_alone = &|| visitor.line().is_none() && self.room.waiting_in(line, now) == 0;
+        let queue =
+            Queue { stream: visitor.id, since, is_behind: !is_last && self.room.is_behind(visitor, line), is_alone };
+        let (refusal, retry_at) = match entry.limiter.pass(charge, &queue, &mut self.context) {
+            Passage::Pass => return Ok(()),
+            Passage::Refuse { retry_at } => (Refusal::OverLimit, retry_at),
+            Passage::Wait { retry_at, .. } if !self.room.seat(visitor, line, is_last, now) => {
+                (Refusal::RoomFull, retry_at)
+            }
+            Passage::Wait { wake, .. } => {
+                self.room.schedule(visitor, wake, !is_last);
+                charge.outcome = Outcome::Delayed;
+                return Err(Verdict::Wait);
+            }
+        };
+        charge.refuse(retry_at);
+        Err(Verdict::Refuse(refusal))
     }
 
     /// Charges the limits of one turn that have not been charged yet.
@@ -148,8 +197,14 @@ impl Engine {
         let earlier = self.plans.len();
         for index in indices {
             let Some(charge) = ticket.charges.get_mut(index).filter(|it| it.stake == Stake::None) else { continue };
-            let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn == turn) else { continue };
+            let Some(entry) = self.limits.get_mut(charge.claim.limit).filter(|it| it.turn(&charge.claim) == turn)
+            else {
+                continue;
+            };
             charge.reopen();
+            if entry.bans.is_some() && entry.is_banned(charge, &mut self.context) {
+                continue;
+            }
             match entry.limiter.plan(charge, &mut entry.slot, &mut self.context) {
                 Plan::Write => self.plans.push((entry.rank, index)),
                 Plan::Ask(errand) => self.asks.push(*errand),
@@ -182,14 +237,14 @@ impl Engine {
         // A shadow gate stands apart, as an enforced one does.
         let decides = |charge: &Charge| {
             let entry = self.limits.get(charge.claim.limit);
-            entry.is_some_and(|entry| entry.turn == turn && entry.limiter.turn() == Turn::Together)
+            entry.is_some_and(|entry| entry.turn(&charge.claim) == turn && entry.turn == Turn::Together)
         };
         if ticket.charges.iter().any(|charge| charge.outcome == Outcome::Refused && decides(charge)) {
             return Err(Verdict::Refuse(Refusal::OverLimit));
         }
         if let Some(claim) = self.longest(ticket).filter(|_| turn == Turn::Together).map(|charge| &charge.claim) {
             let (limit, line) = (claim.limit, self.line(claim));
-            if !self.room.seat(&mut ticket.visitor, line, ticket.decided.steady) {
+            if !self.room.seat(&mut ticket.visitor, line, false, ticket.decided.steady) {
                 let longest = ticket.charges.iter_mut().filter(|charge| charge.claim.limit == limit);
                 longest.for_each(|charge| charge.refuse(charge.due));
                 return Err(Verdict::Refuse(Refusal::RoomFull));

@@ -7,6 +7,7 @@ mod settle;
 mod state;
 mod ticket;
 
+pub use operate::Purpose;
 pub use relay::News;
 pub use state::Engine;
 pub use ticket::{Refusal, Ticket, Verdict};

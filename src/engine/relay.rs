@@ -1,12 +1,12 @@
 //! Carries limiters' errands to the fleet's client, and its answers back to them and to the requests that wait.
 
-use super::state::Engine;
+use super::state::{Engine, Entry};
 use super::ticket::{Progress, Ticket};
 use crate::classify::Claim;
-use crate::fleet::{Client, Health, Login, Report};
+use crate::fleet::{Client, Health, Login, Operation, Report};
 use crate::limiter::{Action, Charge, Job, Outcome, ask_for_each_lease_once};
 use crate::policy::Policy;
-use crate::units::{Now, StreamId, Time};
+use crate::units::{Fingerprint, Now, StreamId, Time, sort};
 
 /// Something that came of a call, for the worker to act on.
 pub enum News {
@@ -21,10 +21,14 @@ impl Engine {
     pub fn join_fleet(&mut self, policy: &Policy, login: Login, now: Time) {
         let Some(settings) = &policy.fleet else { return };
         // Any limit can be reset from another proxy's status page.
-        let listens = self.limits.iter().any(|it| it.limiter.listens() || (it.fleet && policy.status.is_some()));
+        let listens = |it: &Entry| it.fleet.is_some() && (policy.status.is_some() || it.bans.is_some());
+        let listens = self.limits.iter().any(|it| it.limiter.listens() || listens(it));
         let tables = self.limits.iter().fold(self.room.tables(), |sum, entry| sum.wrapping_add(entry.table));
         let client = Client::new(&self.store, (&policy.namespace, settings), login, (tables, listens), now);
         self.context.fleet = Some(Box::new(client));
+        if self.limits.iter().any(|it| it.fleet.is_some() && it.top.is_some()) {
+            self.context.wake = now;
+        }
     }
 
     pub fn fleet_health(&mut self, now: Time) -> Option<&Health> {
@@ -39,21 +43,35 @@ impl Engine {
         self.take_in(failed, news);
         let (mut jobs, poll) = self.context.fleet.as_mut()?.next_batch(now.steady)?;
         ask_for_each_lease_once(&mut jobs);
-        let mut operations = Vec::new();
+        let mut operations = self.bindings(&jobs, poll.is_some());
         jobs.retain_mut(|job| {
             let mut left = job.errands.len();
             job.errands.retain(|errand| {
                 left -= 1;
-                let mut action = self.ask(errand.claim.limit, |it, context| it.prepare(errand, context)).flatten();
+                let entry = self.limits.get_mut(errand.claim.limit);
+                let mut action = entry.and_then(|it| it.remote(errand.table).prepare(errand, &mut self.context));
                 if let Some(Action::Take { joined, .. }) = &mut action {
                     *joined = left > 0;
                 }
-                operations.extend(action.map(|action| action.on(errand.table, errand.claim.key)));
+                operations.extend(action.as_ref().map(|action| action.on(errand.table, errand.claim.key)));
                 action.is_some()
             });
             !job.errands.is_empty()
         });
         self.context.fleet.as_mut()?.call(jobs, &operations, poll, now.steady)
+    }
+
+    /// A table's name depends on `max_keys`, so the store remembers the first that each limit had. A call says which
+    /// limit each of its tables is; one that reads the feeds may hear of any.
+    fn bindings(&self, jobs: &[Job], polls: bool) -> Vec<Operation> {
+        let mut limits: Vec<usize> = match polls {
+            true => (0..self.limits.len()).collect(),
+            false => jobs.iter().flat_map(|job| &job.errands).map(|errand| errand.claim.limit).collect(),
+        };
+        sort(&mut limits);
+        limits.dedup();
+        let bind = |entry: &Entry| Some(Action::Bind { table: entry.table }.on(entry.fleet?, Fingerprint(0)));
+        limits.into_iter().filter_map(|limit| bind(self.limits.get(limit)?)).collect()
     }
 
     /// `status` is `None` if the call failed.
@@ -74,18 +92,25 @@ impl Engine {
             }
             return;
         };
-        let mut rows = answer.results.iter();
+        // The bindings' rows come first.
+        let asked = jobs.iter().map(|job| job.errands.len()).sum();
+        let mut rows = answer.results.iter().skip(answer.results.len().saturating_sub(asked));
         for Job { stream, errands } in jobs {
             let mut charges = Vec::new();
             for (errand, row) in errands.into_iter().zip(&mut rows) {
-                let limit = errand.claim.limit;
-                charges.extend(self.ask(limit, |it, context| it.answered(errand, row, answer.now, context)).flatten());
+                if let Action::Peek = errand.action {
+                    charges.push(self.sight(errand.claim, Some((row, answer.now))));
+                } else if let Some(entry) = self.limits.get_mut(errand.claim.limit) {
+                    charges.extend(entry.remote(errand.table).answered(errand, row, answer.now, &mut self.context));
+                }
             }
             news.extend(stream.map(|stream| News::Answered(stream, Some(charges))));
         }
         for change in &answer.changes {
-            let Some(limit) = self.limits.iter().position(|entry| entry.limiter.owns(change.table)) else { continue };
-            if self.ask(limit, |limiter, context| limiter.heard(change, answer.now, context)) == Some(true) {
+            let mut remotes = self.limits.iter_mut().map(|entry| entry.remote(change.table)).enumerate();
+            if let Some((limit, remote)) = remotes.find(|(_, remote)| remote.owns(change.table))
+                && remote.heard(change, answer.now, &mut self.context)
+            {
                 news.push(News::GateClosed(Claim::of_key(limit, change.key)));
             }
         }
@@ -96,7 +121,7 @@ impl Engine {
         ticket.progress = Progress::Unpaid;
         for charge in ticket.charges.iter_mut().filter(|charge| !charge.is_paid()) {
             let Some(answer) = &answer else {
-                charge.fell_back = self.limits.get(charge.claim.limit).is_some_and(|entry| entry.fleet);
+                charge.fell_back = self.limits.get(charge.claim.limit).is_some_and(|entry| entry.fleet.is_some());
                 continue;
             };
             if let Some(answered) = answer.iter().find(|it| it.claim.limit == charge.claim.limit) {
@@ -106,7 +131,7 @@ impl Engine {
                 }
             }
         }
-        self.room.wake(&ticket.visitor);
+        self.room.wake(ticket.visitor.position());
     }
 
     /// Gives back what the store charged for a stream that has gone.

@@ -9,8 +9,12 @@ impl Engine {
     /// Replaces what a request was charged with what it really cost.
     pub fn settle(&mut self, charge: &mut Charge, cost: Amount, now: Now) {
         self.context.now = now;
-        self.ask(charge.claim.limit, |limiter, context| limiter.adjust(charge, cost, context));
-        charge.cost = cost;
+        let Some(entry) = self.limits.get_mut(charge.claim.limit) else { return };
+        entry.limiter.adjust(charge, cost, &mut self.context);
+        (charge.cost, charge.so_far) = (cost, None);
+        if let Some(top) = &mut entry.top {
+            top.note(charge, &mut self.context);
+        }
     }
 
     /// Takes in how long the upstream wants us to hold back, if it does. Gives the time of the reset

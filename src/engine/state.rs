@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use super::ticket::{Progress, Ticket};
 use crate::classify::Claim;
-use crate::limiter::{self, Charge, Context, Errand, Limiter, Turn};
-use crate::policy::Policy;
+use crate::limiter::{self, Bans, Charge, Context, Errand, Limiter, Remote, Top, Turn, shut_out};
+use crate::policy::{Limit, Policy};
 use crate::room::{Line, Room, Visitor};
-use crate::store::{Slot, Store};
+use crate::store::{Chime, Slot, Store};
 use crate::units::{Amount, Now, StreamId, Time};
 
 pub struct Engine {
@@ -22,19 +22,61 @@ pub struct Engine {
     pub(super) asks: Vec<Errand>,
     pub(super) has_queues: bool,
     pub(super) has_shadows: bool,
+    pub(super) has_last: bool,
+    /// Whether any limit has a ban or a list of its heaviest keys.
+    pub(super) keeps_score: bool,
+    worker: u64,
 }
 
 pub(super) struct Entry {
     pub limiter: Box<dyn Limiter>,
     /// The page of the limit's latest plan.
     pub slot: Slot,
+    pub bans: Option<Box<Bans>>,
+    pub top: Option<Box<Top>>,
+    /// For a key that is enforced.
     pub turn: Turn,
     /// Higher ranks are written first. The limit with the most key parts leads, so what many clients
     /// share is charged last and is never undone.
     pub rank: usize,
     pub estimate: Amount,
     pub table: u64,
-    pub fleet: bool,
+    /// The name that stays when `max_keys` changes, if the limit holds across the fleet.
+    pub fleet: Option<u64>,
+}
+
+impl Entry {
+    #[inline(always)]
+    pub fn turn(&self, claim: &Claim) -> Turn {
+        if claim.shadow { Turn::Shadow } else { self.turn }
+    }
+
+    /// Refuses a charge, and says so, if its key is banned.
+    #[inline(never)]
+    pub fn is_banned(&mut self, charge: &mut Charge, context: &mut Context) -> bool {
+        let Some(until) = self.banned_until(charge, context) else { return false };
+        self.limiter.standing(charge, context);
+        shut_out(charge, until);
+        true
+    }
+
+    pub fn banned_until(&self, charge: &Charge, context: &Context) -> Option<Time> {
+        self.bans.as_ref()?.until(charge.claim.key, context.now.steady)
+    }
+
+    /// Those that hold a key's state.
+    pub fn tables(&self) -> impl Iterator<Item = u64> {
+        std::iter::once(self.table).chain(self.bans.iter().flat_map(|bans| bans.tables()))
+    }
+
+    /// Whichever keeps this table in the fleet's store.
+    pub fn remote(&mut self, table: u64) -> &mut dyn Remote {
+        match (&mut self.bans, &mut self.top) {
+            (Some(bans), _) if bans.owns(table) => &mut **bans,
+            (_, Some(top)) if top.owns(table) => &mut **top,
+            _ => &mut *self.limiter,
+        }
+    }
 }
 
 impl Engine {
@@ -43,11 +85,13 @@ impl Engine {
         let mut limits = Vec::new();
         for (limiter, limit) in limiter::limiters(policy, store, worker).into_iter().zip(&policy.limits) {
             limits.push(Entry {
-                turn: if limit.shadow { Turn::Shadow } else { limiter.turn() },
+                bans: Bans::new(store, &policy.namespace, (limits.len(), limit)),
+                top: Top::new(store, &policy.namespace, (limits.len(), limit)),
+                turn: limiter.turn(),
                 rank: limit.key.len() << 16 | limits.len(),
                 estimate: limit.cost.estimate,
                 table: limit.table_id(&policy.namespace),
-                fleet: limit.fleet,
+                fleet: limit.fleet.then(|| limit.lasting_id(&policy.namespace)),
                 slot: Slot::default(),
                 limiter,
             });
@@ -59,7 +103,10 @@ impl Engine {
             plans: Vec::new(),
             asks: Vec::new(),
             has_queues: limits.iter().any(|entry| entry.turn == Turn::Before),
-            has_shadows: limits.iter().any(|entry| entry.turn == Turn::Shadow),
+            has_shadows: policy.limits.iter().any(Limit::shadows_some),
+            has_last: limits.iter().any(|entry| entry.turn == Turn::Last),
+            keeps_score: limits.iter().any(|entry| entry.bans.is_some() || entry.top.is_some()),
+            worker,
             limits,
         }
     }
@@ -78,7 +125,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn unpaid(&self, claim: Claim) -> Charge {
-        let cost = self.limits.get(claim.limit).map_or(Amount::ONE, |entry| entry.estimate.times(claim.weight));
+        let cost = self.limits.get(claim.limit).map_or(Amount::ONE, |entry| claim.estimate(entry.estimate));
         Charge::new(claim, cost)
     }
 
@@ -93,11 +140,11 @@ impl Engine {
     }
 
     pub(super) fn turn(&self, charge: &Charge) -> Option<Turn> {
-        self.limits.get(charge.claim.limit).map(|entry| entry.turn)
+        self.limits.get(charge.claim.limit).map(|entry| entry.turn(&charge.claim))
     }
 
     pub(super) fn line(&self, claim: &Claim) -> Line {
-        Line::new(self.limits.get(claim.limit).map_or(0, |entry| entry.table), claim.key)
+        Line::new(self.limits.get(claim.limit).map_or(0, |entry| entry.table), claim.key, claim.share())
     }
 
     /// The next waiting stream whose time has come.
@@ -111,7 +158,24 @@ impl Engine {
         self.room.maintain(now.steady);
         if self.context.wake <= now.steady {
             self.context.wake = Time::NEVER;
-            self.limits.iter_mut().for_each(|entry| entry.limiter.maintain(&mut self.context));
+            for entry in &mut self.limits {
+                entry.limiter.maintain(&mut self.context);
+                entry.top.iter_mut().for_each(|top| top.maintain(&mut self.context));
+            }
+            self.context.due.drain(..).for_each(|id| self.room.wake((now.steady, id)));
+        }
+    }
+
+    /// Answers this worker's bell. Gives the waiter that is to be asked about now, if there is one.
+    pub fn rung(&mut self, chime: Chime, now: Now) -> Option<StreamId> {
+        self.context.now = now;
+        match self.limits.iter_mut().find(|entry| entry.table == chime.table) {
+            _ if chime.worker != self.worker => None,
+            Some(entry) => entry.limiter.rung(chime.key, &mut self.context),
+            None => {
+                self.room.make_way(now.steady);
+                None
+            }
         }
     }
 

@@ -139,6 +139,19 @@ pub fn call(cluster: &str, headers: &[u8], body: &[u8], trailers: &[u8], millise
     (unsafe { proxy_http_call(a, b, c, d, e, f, g, h, milliseconds, &raw mut token) } == OK).then_some(token)
 }
 
+/// The queue of this name, whose messages Envoy will from now on announce to the current root.
+pub fn register_queue(name: &[u8]) -> u32 {
+    number(|queue| unsafe { proxy_register_shared_queue(name.as_ptr(), name.len(), queue) })
+}
+
+pub fn enqueue(queue: u32, message: &[u8]) {
+    unsafe { proxy_enqueue_shared_queue(queue, message.as_ptr(), message.len()) };
+}
+
+pub fn dequeue(queue: u32) -> Option<Vec<u8>> {
+    bytes(|data, size| unsafe { proxy_dequeue_shared_queue(queue, data, size) })
+}
+
 pub fn select(context: u32) -> bool {
     proxy_set_effective_context(context) == OK
 }

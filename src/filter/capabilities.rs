@@ -6,7 +6,7 @@
 use std::ptr::{null_mut, without_provenance};
 
 use super::imports::*;
-use crate::policy::{FilterState, Limit, Policy};
+use crate::policy::{FilterState, Kind, Limit, Policy};
 
 /// What a denied proxy-wasm call returns, and a denied WASI call.
 const DENIED: [u32; 2] = [10, 76];
@@ -20,6 +20,8 @@ pub fn denied(policy: Option<&Policy>) -> Option<&'static str> {
     let needs = |need: fn(&Policy) -> bool| policy.is_some_and(need);
     let (fleet, calls) = (needs(|it| it.fleet.is_some()), needs(|it| it.fleet.is_some() || it.alerts.is_some()));
     let waits = fleet || needs(|it| it.limits.iter().flat_map(Limit::variants).any(|numbers| numbers.can_delay()));
+    let queues =
+        needs(|it| it.limits.iter().any(|it| matches!(it.kind, Kind::Concurrency(_)) && it.strictest.can_delay()));
     let (mut wide, mut size, mut id, mut data) = (0, 0, 0, null_mut());
     let (wide, size, id, data) = (&raw mut wide, &raw mut size, &raw mut id, &raw mut data);
     macro_rules! first_denied {
@@ -52,6 +54,9 @@ pub fn denied(policy: Option<&Policy>) -> Option<&'static str> {
         needs(|it| it.status.is_some() || it.limits.iter().any(|limit| limit.defer.is_some())) => proxy_get_metric(NONE, wide),
         waits => proxy_set_effective_context(NONE),
         waits => proxy_continue_stream(NONE),
+        queues => proxy_register_shared_queue(NOWHERE, 1, id),
+        queues => proxy_enqueue_shared_queue(NONE, NOWHERE, 1),
+        queues => proxy_dequeue_shared_queue(NONE, data, size),
         calls => proxy_http_call(NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, 0, id),
         fleet => environ_sizes_get(size, size),
         fleet => environ_get(NOWHERE.cast_mut().cast(), NOWHERE.cast_mut()),

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::abi::{self, Map};
-use super::{allocator, attributes, imports, pairs};
+use super::{allocator, attributes, bell, imports, pairs};
 use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::report::Meter;
-use crate::store::Shared;
+use crate::store::{Chime, Shared};
 use crate::units::{Span, StreamId, Time};
 use crate::wire::Reply;
 use crate::worker::{Call, Runtime, Stream};
@@ -33,6 +33,14 @@ impl Shared for Envoy {
     #[inline(always)]
     fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool {
         abi::swap_shared_data(name, value, version)
+    }
+
+    fn bell(&self) -> u32 {
+        bell::register()
+    }
+
+    fn ring(&self, queue: u32, chime: Chime) {
+        bell::ring(queue, chime);
     }
 }
 

@@ -51,6 +51,9 @@ unsafe extern "C" {
         timeout: u32,
         token: *mut u32,
     ) -> u32;
+    pub fn proxy_register_shared_queue(name: *const u8, name_size: usize, queue: *mut u32) -> u32;
+    pub fn proxy_enqueue_shared_queue(queue: u32, value: *const u8, size: usize) -> u32;
+    pub fn proxy_dequeue_shared_queue(queue: u32, data: Out, size: *mut usize) -> u32;
     pub safe fn proxy_increment_metric(metric: u32, amount: i64) -> u32;
     pub safe fn proxy_set_tick_period_milliseconds(period: u32) -> u32;
     pub safe fn proxy_set_effective_context(context: u32) -> u32;

@@ -8,6 +8,7 @@
 mod abi;
 mod allocator;
 pub mod attributes;
+mod bell;
 mod capabilities;
 mod host;
 mod imports;

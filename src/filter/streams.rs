@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use super::abi::{self, Buffer, Map};
 use super::host::{Current, Envoy};
-use super::{allocator, pairs};
+use super::{allocator, bell, pairs};
 use crate::worker::{BodyFlow, ById, Flow, Worker};
 
 const CONTINUE: u32 = 0;
@@ -19,6 +19,8 @@ const STOP_ALL: u32 = 4;
 /// For a chunk: Envoy keeps it, and stops reading rather than answer 413 when it has kept too much.
 const HOLD: u32 = 2;
 const DROP: u32 = 3;
+/// Each may resume a stream, and Envoy nests those. Any that are left have calls of their own to come.
+const CHIMES: usize = 64;
 
 unsafe extern "C" {
     // The SDK's.
@@ -41,7 +43,7 @@ impl Handle {
 struct Routes {
     /// The roots that have a policy.
     roots: Vec<(u32, Handle)>,
-    /// `None` for a stream whose root has none.
+    /// `None` for a stream whose root has none, or that has ended.
     streams: ById<Option<Handle>>,
 }
 
@@ -57,6 +59,7 @@ pub(super) fn route(root: u32, worker: Option<Handle>) {
     if let Ok(mut routes) = ROUTES.0.try_borrow_mut() {
         routes.roots.retain(|(own, _)| *own != root);
         routes.roots.extend(worker.map(|worker| (root, worker)));
+        routes.roots.last().into_iter().for_each(|(root, _)| bell::hand_to(*root));
     }
 }
 
@@ -136,14 +139,37 @@ extern "C" fn quick_on_response_trailers(id: u32, _: usize) -> u32 {
     CONTINUE
 }
 
-/// Envoy deletes a stream's context straight after calling it done, so one callback serves for both.
+#[unsafe(no_mangle)]
+extern "C" fn quick_on_queue_ready(_: u32, queue: u32) {
+    let roots = ROUTES.0.try_borrow().map(|routes| routes.roots.clone()).unwrap_or_default();
+    for chime in std::iter::from_fn(|| bell::next(queue)).take(CHIMES) {
+        for (_, worker) in roots.iter().filter(|(root, _)| abi::select(*root)) {
+            worker.with(|worker| worker.on_bell(chime));
+        }
+    }
+}
+
+/// The stream has ended, and its access log has not been written yet. On HTTP/3 this may come late, or never.
+#[unsafe(no_mangle)]
+extern "C" fn quick_on_log(id: u32) {
+    let worker = ROUTES.0.try_borrow_mut().ok().and_then(|mut routes| routes.streams.get_mut(id)?.take());
+    if let Some(worker) = worker {
+        end(worker, id);
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn quick_on_delete(id: u32) {
     match ROUTES.0.try_borrow_mut().map(|mut routes| routes.streams.remove(id)) {
-        Ok(Some(worker)) => worker.and_then(|it| it.with(|worker| worker.on_done(&Current(id)))).unwrap_or_default(),
+        Ok(Some(Some(worker))) => aside(end as fn(Handle, u32))(worker, id),
         Ok(None) => aside(proxy_on_delete as extern "C" fn(u32))(id),
-        Err(_) => {}
+        _ => {}
     }
+}
+
+#[inline(always)]
+fn end(worker: Handle, id: u32) {
+    worker.with(|worker| worker.on_done(&Current(id)));
 }
 
 /// Hides which function is called, or it would be inlined among the lines that every request runs.

@@ -6,7 +6,7 @@ use crate::policy::{Bucket, Pace};
 use crate::units::{Amount, Fingerprint, Span, Time};
 
 /// In those on a bucket, `slowest` is the limit's strictest numbers, by which the key expires.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Action {
     /// Takes `cost`, and up to `lease` more. `joined`: all or nothing with the next operation.
     Take {
@@ -33,24 +33,41 @@ pub enum Action {
         hold: Span,
     },
     Reset,
+    /// Reads a key, and changes nothing.
+    Peek,
+    /// Lets `table` stand, in the rest of the call, for the one that the limit was first known by.
+    Bind {
+        table: u64,
+    },
+    /// Replaces a value whose digest is `known`, or else reads it. `new` is empty, or a digest and then a value.
+    Swap {
+        known: u64,
+        life: Span,
+        new: Vec<u64>,
+    },
 }
 
 impl Action {
-    pub fn on(self, table: u64, key: Fingerprint) -> Operation {
+    pub fn on(&self, table: u64, key: Fingerprint) -> Operation {
         Operation { table, key, numbers: self.numbers() }
     }
 
-    fn numbers(self) -> Vec<i64> {
+    fn numbers(&self) -> Vec<i64> {
         let of_bucket = |code, bucket: Bucket, slowest: Bucket, rest: [i64; 4]| {
-            let pace = match bucket.pace {
-                Pace::Continuous => 0,
-                Pace::Stepped => 1,
-                Pace::Aligned => 2,
+            let pace = match (bucket.pace, bucket.cycle) {
+                (Pace::Continuous, _) => 0,
+                (Pace::Stepped, _) => 1,
+                (Pace::Aligned, None) => 2,
+                (Pace::Aligned, Some(_)) => 3,
             };
-            let shared = [code, bucket.capacity.0, bucket.gain.0, bucket.step.0, pace, slowest.gain.0, slowest.step.0];
-            [&shared.map(u64::cast_signed)[..], &rest].concat()
+            let [slow_gain, slow_step] = if bucket.self_timed { [0; 2] } else { [slowest.gain.0, slowest.step.0] };
+            let first = [code, bucket.capacity.0, bucket.gain.0, bucket.step.0, pace, slow_gain, slow_step];
+            let (months, start) = bucket.cycle.map_or((0, 0), |cycle| (cycle.months.into(), cycle.start.0));
+            let last = [bucket.max_debt.unwrap_or(bucket.capacity).0, months, start].map(u64::cast_signed);
+            let is_usual = bucket.cycle.is_none() && bucket.max_debt.is_none();
+            [&first.map(u64::cast_signed)[..], &rest, if is_usual { &[] } else { &last }].concat()
         };
-        match self {
+        match *self {
             Self::Take { bucket, slowest, cost, lease, joined } => {
                 of_bucket(1, bucket, slowest, [bucket.max_wait.0, cost.0, lease.0, joined.into()].map(u64::cast_signed))
             }
@@ -63,6 +80,11 @@ impl Action {
             }
             Self::Close { hold } => vec![4, hold.0.cast_signed()],
             Self::Reset => vec![5],
+            Self::Peek => vec![6],
+            Self::Bind { table } => vec![7, (table >> 32).cast_signed(), (table as u32).into()],
+            Self::Swap { known, life, ref new } => {
+                [8, known, life.0].iter().chain(new).map(|it| it.cast_signed()).collect()
+            }
         }
     }
 }
@@ -80,7 +102,15 @@ pub struct Taken {
 
 impl Row {
     pub fn tokens(&self) -> Tokens {
-        Tokens { spent: Amount(self.at(0)), at: Time(self.at(1)), round: self.at(2) as u32 }
+        // A self-timed bucket's row ends with one number more.
+        let full_by = self.0.last().filter(|time| self.0.len().is_multiple_of(4) && **time > 0);
+        let full_by = full_by.map_or(Time::NEVER, |time| Time(*time));
+        Tokens { spent: Amount(self.at(0)), at: Time(self.at(1)), round: self.at(2) as u32, full_by }
+    }
+
+    /// The state in the answer to a peek, which has its key's expiry last.
+    pub fn peeked(&self) -> Self {
+        Self(self.0.split_last().map_or(Vec::new(), |(_, state)| state.to_vec()))
     }
 
     pub fn taken(&self) -> Taken {

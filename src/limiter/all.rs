@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use super::bucket::Buckets;
+use super::bucket::{Buckets, FULL_BY};
+use super::counts::Counts;
+use super::fair::{Fair, board_bytes};
 use super::gate::Gates;
 use super::leased::Leases;
 use super::numbers::Numbers;
@@ -10,16 +12,18 @@ use super::pool::Pools;
 use super::questions::Limiter;
 use super::slots::Slots;
 use super::usage::{Terms, Windows};
-use crate::limit::{Gate, Holds, Lease, Tokens, Window};
-use crate::policy::{Kind, Limit, Policy};
-use crate::store::{Record, Store, Table};
+use crate::limit::{Board, Gate, Holds, Lease, Strikes, Tokens, Window};
+use crate::policy::{Bucket, Concurrency, Kind, Limit, Policy, Usage};
+use crate::store::{Record, Slot, Store, Table};
+use crate::units::Span;
 
 /// One for each of the policy's limits. `worker` is a random number that tells this worker from every other.
 pub fn limiters(policy: &Policy, store: &Rc<Store>, worker: u64) -> Vec<Box<dyn Limiter>> {
     let mut pools = Pools::new();
     let limiter = |(index, limit): (usize, &Limit)| {
         let site = Site { store, index, limit, id: limit.table_id(&policy.namespace) };
-        let buckets = || Numbers::new(limit, |kind| if let Kind::Bucket(it) = kind { Some(*it) } else { None });
+        let buckets =
+            || Numbers::new(limit, |kind| if let Kind::Bucket(it) = kind { Some(it) } else { None }, Bucket::with);
         Some(match &limit.kind {
             Kind::Bucket(_) if limit.fleet => Box::new(Leases::new(site.table(), buckets()?)) as Box<dyn Limiter>,
             Kind::Bucket(_) => Box::new(Buckets { table: site.table(), numbers: buckets()? }),
@@ -28,7 +32,8 @@ pub fn limiters(policy: &Policy, store: &Rc<Store>, worker: u64) -> Vec<Box<dyn 
                 terms: Terms {
                     numbers: Numbers::new(
                         limit,
-                        |kind| if let Kind::Usage(it) = kind { Some(it.clone()) } else { None },
+                        |kind| if let Kind::Usage(it) = kind { Some(it) } else { None },
+                        Usage::with,
                     )?,
                     pool: super::pool::join(&mut pools, store, &policy.namespace, (index, limit), usage),
                     fleet: limit.fleet,
@@ -37,13 +42,19 @@ pub fn limiters(policy: &Policy, store: &Rc<Store>, worker: u64) -> Vec<Box<dyn 
             }),
             Kind::Upstream(_) => Box::new(Gates {
                 table: site.table(),
-                numbers: Numbers::new(limit, |kind| kind.upstream().cloned())?,
+                numbers: Numbers::new(limit, Kind::upstream, |upstream, _| upstream.clone())?,
                 fleet: limit.fleet,
             }),
-            Kind::Concurrency { .. } => {
-                let max = |kind: &Kind| if let Kind::Concurrency { max } = kind { Some(*max) } else { None };
-                Box::new(Slots::new(site.table(), Numbers::new(limit, max)?, worker))
-            }
+            Kind::Concurrency(_) => Box::new(Slots {
+                counts: Counts::new(site.table(), worker),
+                numbers: Numbers::new(
+                    limit,
+                    |kind| if let Kind::Concurrency(it) = kind { Some(it) } else { None },
+                    Concurrency::with,
+                )?,
+                fair: Fair::new(store, site.table(), worker),
+                slot: Slot::default(),
+            }),
         })
     };
     policy.limits.iter().enumerate().map_while(limiter).collect()
@@ -51,13 +62,25 @@ pub fn limiters(policy: &Policy, store: &Rc<Store>, worker: u64) -> Vec<Box<dyn 
 
 /// The most bytes of shared data that a limit can take, whatever clients send.
 pub fn worst_case_bytes(limit: &Limit, workers: u64) -> u64 {
-    match limit.kind {
-        Kind::Bucket(_) if limit.fleet => Table::<Lease>::worst_case(limit.max_keys, 1),
-        Kind::Bucket(_) => Table::<Tokens>::worst_case(limit.max_keys, 1),
-        Kind::Usage(_) => Table::<Window>::worst_case(limit.max_keys, 1),
-        Kind::Upstream(_) => Table::<Gate>::worst_case(limit.max_keys, 1),
-        Kind::Concurrency { max } => Table::<Holds>::worst_case(limit.max_keys, workers.min(max)),
-    }
+    let keys = limit.max_keys;
+    let own = match limit.strictest {
+        Kind::Bucket(bucket) => {
+            let bytes = if limit.fleet { Lease::MAX_BYTES } else { Tokens::MAX_BYTES };
+            Table::<Tokens>::worst_case(keys, bytes + if bucket.self_timed { FULL_BY } else { 0 })
+        }
+        Kind::Usage(_) => Table::<Window>::worst_case(keys, Window::MAX_BYTES),
+        Kind::Upstream(_) => Table::<Gate>::worst_case(keys, Gate::MAX_BYTES),
+        Kind::Concurrency(Concurrency { max, max_wait, .. }) => {
+            // With no key there is one record, however many there is room for.
+            let keys = if limit.key.is_empty() && max_wait > Span::ZERO { 1 } else { keys };
+            let max = limit.readings.size.as_ref().map_or(max, |reading| reading.max.floor()).min(2_048);
+            let (holders, shares) = if limit.share.is_empty() { (workers.min(max), 0) } else { (max, max) };
+            let waiting = if max_wait > Span::ZERO { workers } else { 0 };
+            let board = if waiting > 0 { Table::<Board>::worst_case(keys, board_bytes(workers, shares)) } else { 0 };
+            board + Table::<Holds>::worst_case(keys, Holds::MAX_BYTES * (holders + waiting))
+        }
+    };
+    own + limit.ban.map_or(0, |ban| Table::<Strikes>::worst_case(keys, Strikes::MAX_BYTES.min(24 + 8 * ban.after)))
 }
 
 /// Where a limit keeps its state.

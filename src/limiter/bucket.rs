@@ -3,7 +3,7 @@
 use super::charge::{Charge, Receipt, Stake, Standing};
 use super::context::Context;
 use super::numbers::Numbers;
-use super::questions::{Limiter, Plan};
+use super::questions::{Limiter, Plan, Remote};
 use crate::limit::{Level, Tokens};
 use crate::policy::Bucket;
 use crate::store::{Reader, Record, Slot, Table, Writer};
@@ -14,11 +14,14 @@ pub(super) struct Buckets {
     pub numbers: Numbers<Bucket>,
 }
 
+impl Remote for Buckets {}
+
 impl Limiter for Buckets {
     fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan {
-        let (bucket, now) = (self.numbers.of(&charge.claim), context.now);
+        let (bucket, now) = (&*self.numbers.of(&charge.claim), context.now);
         let mut stored = Tokens::default();
         self.table.read_into(charge.claim.key, &mut stored, slot);
+        charge.cost = charge.cost.min(bucket.capacity);
         let before = stored.level_inline(bucket, now);
         let (ready, after) = before.take(bucket, now, charge.cost);
         decide(charge, ready, after.is_some(), now);
@@ -45,11 +48,7 @@ impl Limiter for Buckets {
     }
 
     fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
-        let (bucket, now) = (self.numbers.of(&charge.claim), context.now);
-        let level = self.table.get(charge.claim.key).level(bucket, now);
-        let (ready, after) = level.take(bucket, now, charge.cost);
-        decide(charge, ready, after.is_some(), now);
-        stand(charge, bucket, &level, now);
+        look(charge, &self.numbers.of(&charge.claim), self.table.get(charge.claim.key), context.now);
     }
 
     fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
@@ -61,7 +60,7 @@ impl Limiter for Buckets {
 impl Buckets {
     /// `unused`: the request never went upstream.
     fn recharge(&self, charge: &mut Charge, cost: Amount, unused: bool, now: Now) {
-        let (bucket, receipt) = (self.numbers.of(&charge.claim), charge.receipt);
+        let (bucket, receipt) = (&*self.numbers.of(&charge.claim), charge.receipt);
         let (more, less) = (cost - charge.cost, charge.cost - cost);
         let mut change = |tokens: Tokens, own| {
             if more > Amount::ZERO {
@@ -89,6 +88,22 @@ pub(super) fn decide(charge: &mut Charge, ready: Time, admitted: bool, now: Now)
     }
 }
 
+/// Judges a charge that will not be made.
+pub(super) fn look(charge: &mut Charge, bucket: &Bucket, tokens: Tokens, now: Now) {
+    charge.cost = charge.cost.min(bucket.capacity);
+    let lacks_plan = charge.claim.given.as_ref().is_some_and(|given| given.lacks_plan);
+    if let Some((used, recovered_at)) = tokens.by_itself(bucket, now).filter(|_| lacks_plan) {
+        let (quota, fits) = (bucket.capacity, used + charge.cost.max(Amount::SMALLEST) <= bucket.capacity);
+        let next_at = if fits { now.steady } else { recovered_at };
+        charge.standing = Some(Standing { quota, used, remaining: quota - used, recovered_at, next_at });
+        return decide(charge, next_at, fits, now);
+    }
+    let level = tokens.level(bucket, now);
+    let (ready, after) = level.take(bucket, now, charge.cost);
+    decide(charge, ready, after.is_some(), now);
+    stand(charge, bucket, &level, now);
+}
+
 pub(super) fn stand(charge: &mut Charge, bucket: &Bucket, level: &Level, now: Now) {
     charge.standing = Some(standing(bucket, level, charge.cost, now));
 }
@@ -97,6 +112,7 @@ pub(super) fn stand(charge: &mut Charge, bucket: &Bucket, level: &Level, now: No
 fn standing(bucket: &Bucket, level: &Level, cost: Amount, now: Now) -> Standing {
     Standing {
         quota: bucket.capacity,
+        used: level.spent,
         remaining: bucket.capacity - level.spent,
         recovered_at: level.full_at(bucket, now),
         next_at: level.ready_at(bucket, now, cost),
@@ -105,17 +121,18 @@ fn standing(bucket: &Bucket, level: &Level, cost: Amount, now: Now) -> Standing 
 
 /// A bucket's receipt is the bucket as the charge left it.
 impl From<Tokens> for Receipt {
-    fn from(Tokens { spent, at, round }: Tokens) -> Self {
-        Self { amount: spent, at, round, ..Self::default() }
+    fn from(Tokens { spent, at, round, full_by }: Tokens) -> Self {
+        Self { amount: spent, at, until: full_by, round, ..Self::default() }
     }
 }
 
 impl From<Receipt> for Tokens {
-    fn from(Receipt { amount, at, round, .. }: Receipt) -> Self {
-        Self { spent: amount, at, round }
+    fn from(Receipt { amount, at, until, round, .. }: Receipt) -> Self {
+        Self { spent: amount, at, round, full_by: until }
     }
 }
 
+/// A self-timed record ends with its `full_by`.
 impl Record for Tokens {
     const KIND: u8 = b'b';
     const MAX_BYTES: u64 = 20;
@@ -124,7 +141,8 @@ impl Record for Tokens {
 
     #[inline(always)]
     fn read(input: &mut Reader<'_>) -> Option<Self> {
-        Some(Self { spent: input.amount()?, at: input.time()?, round: u32::from_le_bytes(input.array()?) })
+        let (spent, at, round) = (input.amount()?, input.time()?, u32::from_le_bytes(input.array()?));
+        Some(Self { spent, at, round, full_by: input.time().unwrap_or(Time::NEVER) })
     }
 
     #[inline(always)]
@@ -132,5 +150,14 @@ impl Record for Tokens {
         out.array(self.spent.0.to_le_bytes());
         out.array(self.at.0.to_le_bytes());
         out.array(self.round.to_le_bytes());
+        out.array(self.full_by.0.to_le_bytes());
+    }
+
+    #[inline(always)]
+    fn size(&self) -> usize {
+        (Self::MAX_BYTES + if self.full_by == Time::NEVER { 0 } else { FULL_BY }) as usize
     }
 }
+
+/// The bytes that a self-timed record has more.
+pub(super) const FULL_BY: u64 = 8;

@@ -17,6 +17,8 @@ pub enum Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Standing {
     pub quota: Amount,
+    /// It can be more than the quota.
+    pub used: Amount,
     pub remaining: Amount,
     /// When all of the quota will be back.
     pub recovered_at: Time,
@@ -34,6 +36,8 @@ pub enum Stake {
     Spent,
     /// A place among those in flight, until the stream ends.
     InFlight,
+    /// A place in the queue for that.
+    Queued,
     /// The right to try an upstream, until that has answered.
     Probe,
 }
@@ -80,6 +84,8 @@ pub struct Charge {
     pub fell_back: bool,
     /// Whether the request can be stored, and so need not queue.
     pub can_keep: bool,
+    /// Whether it was refused for a ban.
+    pub is_banned: bool,
     pub(super) receipt: Receipt,
 }
 
@@ -105,6 +111,7 @@ impl Charge {
             stake: Stake::None,
             fell_back: false,
             can_keep: false,
+            is_banned: false,
             receipt: Receipt::default(),
         }
     }
@@ -123,7 +130,7 @@ impl Charge {
         (self.outcome, self.due) = (self.outcome.max(Outcome::Delayed), due);
     }
 
-    /// The cost as headers and access logs show it. They are written before the response ends.
+    /// The cost as headers and access logs show it.
     pub fn taken(&self) -> Amount {
         if self.is_paid() { self.so_far.unwrap_or(self.cost) } else { Amount::ZERO }
     }

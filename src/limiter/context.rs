@@ -5,7 +5,7 @@ use super::errand::{Errand, Job};
 use crate::classify::Claim;
 use crate::fleet::Client;
 use crate::policy::{OnFailure, Policy};
-use crate::units::{Now, Span, Time};
+use crate::units::{Now, Span, StreamId, Time};
 
 /// How long work that no request waits for is collected.
 pub(super) const LAZY: Span = Span::millis(250);
@@ -15,6 +15,8 @@ pub struct Context {
     pub now: Now,
     /// When some limiter next has something to maintain.
     pub wake: Time,
+    /// The waiters that limiters have found to be next, while they were being maintained.
+    pub due: Vec<StreamId>,
     pub fleet: Option<Box<Client<Job>>>,
     pub(super) replicas: u64,
     pub(super) on_failure: OnFailure,
@@ -27,7 +29,7 @@ impl Context {
             .fleet
             .as_ref()
             .map_or((1, OnFailure::Local, Span::ZERO), |it| (it.replicas, it.on_failure, it.timeout));
-        Self { now: Now::default(), wake: Time::NEVER, fleet: None, replicas, on_failure, timeout }
+        Self { now: Now::default(), wake: Time::NEVER, due: Vec::new(), fleet: None, replicas, on_failure, timeout }
     }
 
     pub(super) fn wake_by(&mut self, time: Time) {
@@ -39,7 +41,7 @@ impl Context {
         (failed || self.fleet.as_mut()?.health(self.now.steady).is_down()).then_some(self.on_failure)
     }
 
-    pub(super) fn errand(&self, claim: &Claim, table: u64, action: Action) -> Errand {
+    pub fn errand(&self, claim: &Claim, table: u64, action: Action) -> Errand {
         Errand { claim: claim.clone(), table, action, queued: self.now.steady }
     }
 

@@ -2,21 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use crate::limit::{Hold, Holds};
+use crate::limit::{Hold, Holds, Share, holder};
 use crate::store::{Reader, Record, Table, Writer};
 use crate::units::{Fingerprint, Span, Time};
 
 /// How long a part outlives a worker that has died.
 pub const LAPSE: Span = Span::secs(15);
 /// A part is renewed when it has less than this left, so a worker may stall for nearly as long.
-const MARGIN: Span = Span::secs(10);
+pub const MARGIN: Span = Span::secs(10);
 /// Keeps one round of renewals to about a millisecond.
 const BATCH: usize = 256;
 
+/// A key, and one of those who share its count.
+pub type Part = (Fingerprint, Share);
+
 pub struct Counts {
     pub table: Table<Holds>,
-    worker: u64,
-    own: BTreeMap<Fingerprint, Hold>,
+    pub worker: u64,
+    own: BTreeMap<Part, Hold>,
     next_renewal: Time,
 }
 
@@ -30,44 +33,50 @@ impl Counts {
         self.table.get(key).total(now)
     }
 
+    /// That of this worker.
+    pub fn own(&self, key: Fingerprint) -> u64 {
+        self.proposed((key, 0), 0, Time::ZERO).count
+    }
+
     /// This worker's part with `more` added.
-    pub(super) fn proposed(&self, key: Fingerprint, more: u64, now: Time) -> Hold {
-        let count = self.own.get(&key).map_or(0, |hold| hold.count).saturating_add(more);
-        // Several keys can share an overflow slot, so a holder is a worker and a key.
-        Hold { holder: self.worker ^ key.0, count, until: now + LAPSE }
+    pub(super) fn proposed(&self, part: Part, more: u64, now: Time) -> Hold {
+        let count = self.own.get(&part).map_or(0, |hold| hold.count).saturating_add(more);
+        Hold { holder: holder(self.worker, part.0, part.1), count, until: now + LAPSE }
     }
 
     /// Remembers a part that has been written.
-    pub(super) fn confirm(&mut self, key: Fingerprint, hold: Hold, now: Time) {
+    pub(super) fn confirm(&mut self, part: Part, hold: Hold, now: Time) {
         if hold.count == 0 {
-            self.own.remove(&key);
+            self.own.remove(&part);
         } else {
-            self.own.insert(key, hold);
+            self.own.insert(part, hold);
         }
         self.next_renewal = if self.own.is_empty() { Time::NEVER } else { self.next_renewal.min(now + Span::SECOND) };
     }
 
     /// Adds `more`, unless the total would pass `max`.
     pub fn acquire(&mut self, key: Fingerprint, more: u64, max: u64, now: Time) -> bool {
-        let hold = self.proposed(key, more, now);
+        let hold = self.proposed((key, 0), more, now);
         let written = self.table.update(key, &|it| it.wear(now), &mut |holds, _| holds.within(hold, now, max));
-        matches!(written, Ok(Some(_))).then(|| self.confirm(key, hold, now)).is_some()
+        matches!(written, Ok(Some(_))).then(|| self.confirm((key, 0), hold, now)).is_some()
     }
 
-    /// Gives `less` back. If the write is lost, the next one or the lapse mends the count.
-    pub fn release(&mut self, key: Fingerprint, less: u64, now: Time) {
-        let mut hold = self.proposed(key, 0, now);
+    /// Gives `less` back, and shows what is then held. If the write is lost, the next one or the lapse mends the count.
+    pub fn release(&mut self, part: Part, less: u64, now: Time) -> Option<Holds> {
+        let mut hold = self.proposed(part, 0, now);
         hold.count = hold.count.saturating_sub(less);
-        let _ = self.table.update_at(key, true, &|it| it.wear(now), &mut |holds, _| Some(holds.with(hold, now)));
-        self.confirm(key, hold, now);
+        let written =
+            self.table.update_at(part.0, true, &|it| it.wear(now), &mut |holds, _| Some(holds.with(hold, now)));
+        self.confirm(part, hold, now);
+        written.ok()?
     }
 
     pub fn renew(&mut self, now: Time) {
         if now >= self.next_renewal {
             let ageing = self.own.iter().filter(|(_, hold)| hold.until < now + MARGIN);
-            let batch: Vec<Fingerprint> = ageing.map(|(key, _)| *key).take(BATCH).collect();
+            let batch: Vec<Part> = ageing.map(|(part, _)| *part).take(BATCH).collect();
             self.next_renewal = if batch.len() == BATCH { now } else { now + Span::SECOND };
-            batch.into_iter().for_each(|key| self.release(key, 0, now));
+            batch.into_iter().for_each(|part| drop(self.release(part, 0, now)));
         }
     }
 

@@ -3,7 +3,7 @@
 use super::action::Action;
 use crate::classify::Claim;
 use crate::fleet;
-use crate::units::{Amount, StreamId, Time};
+use crate::units::{Amount, Span, StreamId, Time};
 
 #[derive(Clone, Debug)]
 pub struct Errand {
@@ -12,6 +12,14 @@ pub struct Errand {
     pub table: u64,
     pub action: Action,
     pub queued: Time,
+}
+
+impl Errand {
+    /// Its action, with the time that it has been queued taken off a hold. `None` if that is over.
+    pub(super) fn as_of(&self, now: Time) -> Option<Action> {
+        let Action::Close { hold } = self.action else { return Some(self.action.clone()) };
+        Some(self.queued + hold - now).filter(|hold| *hold > Span::ZERO).map(|hold| Action::Close { hold })
+    }
 }
 
 /// Errands that the store carries out all or nothing.
@@ -30,26 +38,26 @@ impl Job {
 
 impl fleet::Job for Job {
     fn is_urgent(&self) -> bool {
-        matches!(self.errands.first(), Some(Errand { action: Action::Take { .. }, .. }))
+        matches!(self.errands.first(), Some(Errand { action: Action::Take { .. } | Action::Peek, .. }))
     }
 
     fn absorb(&mut self, later: &Self) -> bool {
         let ([own], [later]) = (self.errands.as_mut_slice(), later.errands.as_slice()) else { return false };
-        match (&mut own.action, later.action) {
-            _ if (own.table, own.claim.key) != (later.table, later.claim.key) => false,
+        let (change, more) = match (&mut own.action, &later.action) {
+            _ if (own.table, own.claim.key) != (later.table, later.claim.key) => return false,
+            (Action::Usage { change, .. }, Action::Usage { change: more, .. }) => (change, more),
             // What it sends is read when it leaves.
-            (Action::Usage { .. }, Action::Usage { .. }) => true,
+            (Action::Swap { .. }, Action::Swap { .. }) => return true,
             // A refund and a surcharge obey different rules, so they are not netted.
             (
                 Action::Adjust { bucket, change, round, waiter: None, .. },
                 Action::Adjust { bucket: other, change: more, round: other_round, waiter: None, .. },
-            ) if *bucket == other && *round == other_round && change.signum() == more.signum() => {
-                let most = Amount::MAX_STORED.0.cast_signed();
-                *change = change.saturating_add(more).clamp(-most, most);
-                true
-            }
-            _ => false,
-        }
+            ) if bucket == other && round == other_round && change.signum() == more.signum() => (change, more),
+            _ => return false,
+        };
+        let most = Amount::MAX_STORED.0.cast_signed();
+        *change = change.saturating_add(*more).clamp(-most, most);
+        true
     }
 }
 

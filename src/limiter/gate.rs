@@ -3,9 +3,8 @@
 use super::action::Action;
 use super::charge::{Charge, Outcome, Receipt, Stake};
 use super::context::Context;
-use super::errand::Errand;
 use super::numbers::Numbers;
-use super::questions::{Limiter, Passage, Plan, Queue, Turn};
+use super::questions::{Limiter, Passage, Plan, Queue, Remote, Turn};
 use crate::fleet::Change;
 use crate::limit::{Gate, Phase};
 use crate::policy::Upstream;
@@ -41,7 +40,7 @@ impl Limiter for Gates {
         if charge.can_keep {
             return Passage::Pass;
         }
-        let (upstream, now) = (self.numbers.of(&charge.claim), context.now.steady);
+        let (upstream, now) = (&*self.numbers.of(&charge.claim), context.now.steady);
         let (mut step, mut reset) = (Step::Pass, Time::ZERO);
         let settled = self.change(charge.claim.key, now, &mut |gate| {
             (step, reset) = (next_step(&gate, upstream, charge.receipt.at, queue, now), gate.reset);
@@ -101,7 +100,7 @@ impl Limiter for Gates {
     }
 
     fn signal(&mut self, charge: &mut Charge, hold: Option<Span>, context: &mut Context) -> Option<Time> {
-        let (upstream, key, now) = (self.numbers.of(&charge.claim), charge.claim.key, context.now.steady);
+        let (upstream, key, now) = (&*self.numbers.of(&charge.claim), charge.claim.key, context.now.steady);
         let was_probe = std::mem::replace(&mut charge.stake, Stake::None) == Stake::Probe;
         let Some(hold) = hold else {
             if was_probe {
@@ -114,19 +113,15 @@ impl Limiter for Gates {
         }
         self.close(key, now + hold, now).then_some(now + hold)
     }
+}
 
+impl Remote for Gates {
     fn listens(&self) -> bool {
         self.fleet
     }
 
     fn owns(&self, table: u64) -> bool {
         table == self.table.id()
-    }
-
-    fn prepare(&mut self, errand: &Errand, context: &mut Context) -> Option<Action> {
-        let Action::Close { hold } = errand.action else { return Some(errand.action) };
-        let hold = errand.queued + hold - context.now.steady;
-        (hold > Span::ZERO).then_some(Action::Close { hold })
     }
 
     fn heard(&mut self, change: &Change, clock: Time, context: &mut Context) -> bool {

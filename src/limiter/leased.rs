@@ -3,18 +3,21 @@
 use std::collections::VecDeque;
 
 use super::action::Action;
-use super::bucket::{decide, stand};
+use super::bucket::{decide, look, stand};
 use super::charge::{Charge, Outcome, Payer, Receipt, Stake};
 use super::context::{Context, LAZY};
 use super::errand::Errand;
 use super::numbers::Numbers;
-use super::questions::{Limiter, Plan};
+use super::questions::{Limiter, Plan, Remote};
 use crate::classify::Claim;
-use crate::fleet::Row;
+use crate::fleet::{Change, Row};
 use crate::limit::{Draw, LEASE_LIFE, Lease, Tokens};
 use crate::policy::{Bucket, OnFailure, Pace};
 use crate::store::{Reader, Record, Slot, Table, Writer};
 use crate::units::{Amount, Fingerprint, Now, Span, Time};
+
+/// The store knows when a bucket is full by its key's expiry, which is up to this much later.
+const EXPIRY_LAG: Span = Span::millis(5);
 
 pub(super) struct Leases {
     table: Table<Lease>,
@@ -87,8 +90,17 @@ impl Limiter for Leases {
     fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
         let (stored, slot) = self.table.read(charge.claim.key);
         if let Payment::Here(_, _, before) = self.judge(charge, stored, slot.is_own(), context) {
-            stand_as_heard(charge, self.numbers.of(&charge.claim), before, context.now);
+            stand_as_heard(charge, &self.numbers.of(&charge.claim), before, context.now);
         }
+    }
+
+    fn sight(&mut self, charge: &mut Charge, row: &Row, clock: Time, context: &mut Context) {
+        let bucket = &*self.numbers.of(&charge.claim);
+        let mut tokens = mirrored(row.tokens(), bucket, clock, context.now);
+        if tokens.full_by != Time::NEVER {
+            tokens.full_by = tokens.full_by - EXPIRY_LAG;
+        }
+        look(charge, bucket, tokens, context.now);
     }
 
     fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
@@ -110,6 +122,13 @@ impl Limiter for Leases {
         }
         self.fetched.front().into_iter().for_each(|(expiry, _)| context.wake_by(*expiry));
     }
+}
+
+impl Remote for Leases {
+    fn heard(&mut self, change: &Change, _: Time, context: &mut Context) -> bool {
+        self.reset(change.key, context);
+        false
+    }
 
     fn owns(&self, table: u64) -> bool {
         table == self.table.id()
@@ -117,10 +136,7 @@ impl Limiter for Leases {
 
     fn answered(&mut self, errand: Errand, row: &Row, clock: Time, context: &mut Context) -> Option<Charge> {
         let (bucket, claim, taken, now) = (*self.numbers.of(&errand.claim), errand.claim, row.taken(), context.now);
-        // An aligned bucket goes by the wall clock, in the store and here.
-        let at =
-            if bucket.pace == Pace::Aligned { taken.tokens.at } else { taken.tokens.at.rebased(clock, now.steady) };
-        let mirror = Tokens { at, ..taken.tokens };
+        let mirror = mirrored(taken.tokens, &bucket, clock, now);
         let Action::Take { cost, lease: wanted, .. } = errand.action else {
             if let Action::Adjust { .. } = errand.action {
                 self.change(claim.key, now, &mut |lease| Some(Lease { mirror, ..lease }));
@@ -158,7 +174,13 @@ impl Leases {
 
     /// Sets the charge's outcome and, unless it can be paid here, its standing.
     fn judge(&self, charge: &mut Charge, stored: Lease, own: bool, context: &mut Context) -> Payment {
-        let (bucket, cost, now) = (self.numbers.of(&charge.claim), charge.cost, context.now);
+        let (bucket, now) = (&*self.numbers.of(&charge.claim), context.now);
+        if bucket.capacity == Amount::ZERO {
+            look(charge, bucket, stored.view(), now);
+            return Payment::Nothing;
+        }
+        charge.cost = charge.cost.min(bucket.capacity);
+        let cost = charge.cost;
         // The overflow slot's tokens and refusals are other keys'. The store has this one's.
         let lease = if own { stored } else { Lease::default() };
         let draw = lease.draw(bucket, cost, now);
@@ -193,7 +215,7 @@ impl Leases {
 
     /// After a remembered refusal: asks the store again, if that is due and no other worker does.
     fn recheck(&self, charge: &Charge, mut lease: Lease, context: &mut Context) {
-        let (bucket, replicas, now) = (self.numbers.of(&charge.claim), context.replicas, context.now);
+        let (bucket, replicas, now) = (&*self.numbers.of(&charge.claim), context.replicas, context.now);
         let mut wanted = lease.recheck(bucket, charge.cost, replicas, now);
         if wanted.is_some() {
             let claimed = self.change(charge.claim.key, now, &mut |mut lease| {
@@ -206,7 +228,7 @@ impl Leases {
 
     /// Makes a charge come to `cost`. `unused`: the request never went upstream.
     fn recharge(&self, charge: &mut Charge, cost: Amount, unused: bool, context: &mut Context) {
-        let (bucket, receipt, now) = (self.numbers.of(&charge.claim), charge.receipt, context.now);
+        let (bucket, receipt, now) = (&*self.numbers.of(&charge.claim), charge.receipt, context.now);
         let (more, less) = (cost - charge.cost, charge.cost - cost);
         let (round, waiter, within) = match receipt.payer {
             _ if more == less => return,
@@ -231,6 +253,7 @@ impl Leases {
         };
         if let Some(standing) = &mut charge.standing {
             standing.remaining = (standing.remaining + less - more).min(standing.quota);
+            standing.used = standing.used + more - less;
         }
         let (change, slowest) = (more.0.cast_signed() - less.0.cast_signed(), self.numbers.strictest);
         let adjust = Action::Adjust { bucket: *bucket, slowest, change, round, waiter };
@@ -258,6 +281,13 @@ impl Leases {
     }
 }
 
+/// The store's bucket on this proxy's clock. An aligned one goes by the wall clock, there and here.
+fn mirrored(tokens: Tokens, bucket: &Bucket, clock: Time, now: Now) -> Tokens {
+    let here = |time: Time| if bucket.pace == Pace::Aligned { time } else { time.rebased(clock, now.steady) };
+    let is_timed = bucket.self_timed && tokens.full_by != Time::NEVER;
+    Tokens { at: here(tokens.at), full_by: if is_timed { here(tokens.full_by) } else { Time::NEVER }, ..tokens }
+}
+
 /// Counting each token `replicas` times leaves a proxy its share of whatever was left.
 fn share(bucket: &Bucket, cost: Amount, replicas: u64) -> Amount {
     cost.times(Amount::whole(replicas)).min(bucket.capacity.max(cost))
@@ -272,19 +302,29 @@ fn stand_as_heard(charge: &mut Charge, bucket: &Bucket, view: Tokens, now: Now) 
     }
 }
 
+/// A self-timed mirror's `full_by` comes last.
 impl Record for Lease {
     const KIND: u8 = b'l';
     const MAX_BYTES: u64 = Tokens::MAX_BYTES + 41;
 
     fn read(input: &mut Reader<'_>) -> Option<Self> {
-        let (mirror, held, synced) = (Tokens::read(input)?, input.amount()?, input.time()?);
-        let (demand, seen, next_renewal) = (input.amount()?, input.time()?, input.time()?);
-        Some(Self { held, mirror, synced, demand, seen, next_renewal, scarce: input.array()? == [1] })
+        let mirror = Tokens::read(&mut Reader(&input.array::<{ Tokens::MAX_BYTES as usize }>()?))?;
+        let (held, synced, demand, seen) = (input.amount()?, input.time()?, input.amount()?, input.time()?);
+        let (next_renewal, scarce) = (input.time()?, input.array()? == [1]);
+        let mirror = Tokens { full_by: input.time().unwrap_or(Time::NEVER), ..mirror };
+        Some(Self { held, mirror, synced, demand, seen, next_renewal, scarce })
     }
 
     fn write(&self, out: &mut Writer<'_>) {
-        self.mirror.write(out);
-        out.numbers([self.held.0, self.synced.0, self.demand.0, self.seen.0, self.next_renewal.0]);
-        out.array([self.scarce.into()]);
+        let Self { held, mirror, synced, demand, seen, next_renewal, scarce } = self;
+        out.numbers([mirror.spent.0, mirror.at.0]);
+        out.array(mirror.round.to_le_bytes());
+        out.numbers([held.0, synced.0, demand.0, seen.0, next_renewal.0]);
+        out.array([u8::from(*scarce)]);
+        out.numbers([mirror.full_by.0]);
+    }
+
+    fn size(&self) -> usize {
+        (Self::MAX_BYTES - Tokens::MAX_BYTES) as usize + self.mirror.size()
     }
 }

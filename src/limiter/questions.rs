@@ -7,7 +7,7 @@ use super::errand::Errand;
 use crate::fleet::{Change, Row};
 use crate::limit::Phase;
 use crate::store::Slot;
-use crate::units::{Amount, Fingerprint, Span, Time};
+use crate::units::{Amount, Fingerprint, Span, StreamId, Time};
 
 /// When a limit has its say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +16,9 @@ pub enum Turn {
     Before,
     /// With the others, all or nothing, through [`Limiter::plan`] and [`Limiter::commit`].
     Together,
-    /// The same, among the shadow limits, once the request has been admitted.
+    /// Alone and after every delay, through [`Limiter::pass`]. Requests queue for it by their shares.
+    Last,
+    /// Like `Together`, among the shadow limits, once the request has been admitted.
     Shadow,
 }
 
@@ -31,6 +33,7 @@ pub enum Plan {
 
 /// A request's place among those that queue for one key.
 pub struct Queue<'a> {
+    pub stream: StreamId,
     /// When its wait for this limit is counted from.
     pub since: Time,
     /// Whether an older request on this worker is ahead.
@@ -52,7 +55,7 @@ pub enum Passage {
 }
 
 /// One limit on one worker. The time, and the way to the fleet, are in the [`Context`].
-pub trait Limiter {
+pub trait Limiter: Remote {
     /// Judges a request: sets the charge's outcome, and its standing as the plan would leave it. It charges nothing.
     fn plan(&mut self, charge: &mut Charge, slot: &mut Slot, context: &mut Context) -> Plan;
 
@@ -67,6 +70,11 @@ pub trait Limiter {
 
     /// Judges a charge that will not be made, and sets its standing. It changes nothing else, and lifts no refusal.
     fn standing(&mut self, charge: &mut Charge, context: &mut Context);
+
+    /// The same, by the state that the fleet's store has shown when its own clock read `clock`.
+    fn sight(&mut self, charge: &mut Charge, _row: &Row, _clock: Time, context: &mut Context) {
+        self.standing(charge, context);
+    }
 
     /// Forgets what a key has spent, on this proxy. Says whether it did.
     fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool;
@@ -84,6 +92,16 @@ pub trait Limiter {
         Passage::Pass
     }
 
+    /// This worker's bell has been rung for a key. Gives the waiter that is next, if it is here.
+    fn rung(&mut self, _key: Fingerprint, _context: &mut Context) -> Option<StreamId> {
+        None
+    }
+
+    /// How many requests a share has in flight.
+    fn in_flight(&self, _key: Fingerprint, _share: Option<Fingerprint>, _now: Time) -> u64 {
+        0
+    }
+
     /// How a key's queue is being served, and the time of its reset.
     fn condition(&self, _key: Fingerprint, _now: Time) -> Option<(Phase, Time)> {
         None
@@ -94,9 +112,10 @@ pub trait Limiter {
     fn signal(&mut self, _charge: &mut Charge, _hold: Option<Span>, _context: &mut Context) -> Option<Time> {
         None
     }
+}
 
-    // For a limit that holds across the fleet. `clock` is the store's.
-
+/// State that may be kept in the fleet's store. `clock` is the store's.
+pub trait Remote {
     /// Whether it needs to hear of what other proxies do, resets aside.
     fn listens(&self) -> bool {
         false
@@ -107,8 +126,8 @@ pub trait Limiter {
     }
 
     /// What an errand comes to now that it leaves. `None` if it is no longer needed.
-    fn prepare(&mut self, errand: &Errand, _context: &mut Context) -> Option<Action> {
-        Some(errand.action)
+    fn prepare(&mut self, errand: &Errand, context: &mut Context) -> Option<Action> {
+        errand.as_of(context.now.steady)
     }
 
     /// Takes in the answer to an errand. Gives the charge that it decides, if a request asked.
@@ -116,9 +135,8 @@ pub trait Limiter {
         None
     }
 
-    /// Takes in another proxy's change. Says whether it has shut the key out.
-    fn heard(&mut self, change: &Change, _clock: Time, context: &mut Context) -> bool {
-        self.reset(change.key, context);
+    /// Takes in another proxy's change. Says whether it has closed a gate.
+    fn heard(&mut self, _change: &Change, _clock: Time, _context: &mut Context) -> bool {
         false
     }
 }

@@ -8,7 +8,7 @@ use super::context::{Context, LAZY};
 use super::errand::Errand;
 use super::numbers::Numbers;
 use super::pool::Pool;
-use super::questions::{Limiter, Plan};
+use super::questions::{Limiter, Plan, Remote};
 use crate::fleet::{Change, Row};
 use crate::limit::{Cell, Stage, Thresholds, Wear, Window};
 use crate::policy::{OnFailure, Usage};
@@ -95,9 +95,13 @@ impl Limiter for Windows {
     }
 
     fn standing(&mut self, charge: &mut Charge, context: &mut Context) {
-        let window = self.table.get(charge.claim.key);
-        let (thresholds, used) = self.terms.judge(charge, &window, context);
-        self.terms.stand(charge, &thresholds, (&window, used), context.now.steady);
+        self.terms.look(charge, &self.table.get(charge.claim.key), context);
+    }
+
+    fn sight(&mut self, charge: &mut Charge, row: &Row, clock: Time, context: &mut Context) {
+        let mut window = row.peeked().window();
+        window.latest = window.latest.rebased(clock, context.now.steady);
+        self.terms.look(charge, &window, context);
     }
 
     fn reset(&mut self, key: Fingerprint, context: &mut Context) -> bool {
@@ -112,7 +116,9 @@ impl Limiter for Windows {
         self.terms.pool.as_ref()?.report_overload(hold?, context.now.steady);
         None
     }
+}
 
+impl Remote for Windows {
     fn listens(&self) -> bool {
         self.terms.fleet
     }
@@ -123,7 +129,7 @@ impl Limiter for Windows {
 
     /// Takes what the record has not sent yet.
     fn prepare(&mut self, errand: &Errand, context: &mut Context) -> Option<Action> {
-        let Action::Usage { window, .. } = errand.action else { return Some(errand.action) };
+        let Action::Usage { window, .. } = errand.action else { return errand.as_of(context.now.steady) };
         let (mut change, now) = (0, context.now.steady);
         let taken = self.change(errand.table, errand.claim.key, now, &mut |old, own| {
             // After an outage, part of it may have left the window.
@@ -154,9 +160,14 @@ impl Terms {
 
     #[inline(always)]
     fn thresholds(&self, charge: &Charge, context: &mut Context) -> Thresholds {
-        let usage = self.numbers.of(&charge.claim);
+        let usage = &*self.numbers.of(&charge.claim);
         let pooled = self.pool.as_ref().zip(usage.pressure.as_ref());
         Thresholds::new(usage, pooled.is_some_and(|(pool, pressure)| pool.is_pressed(pressure, context)))
+    }
+
+    fn look(&self, charge: &mut Charge, window: &Window, context: &mut Context) {
+        let (thresholds, used) = self.judge(charge, window, context);
+        self.stand(charge, &thresholds, (window, used), context.now.steady);
     }
 
     /// Sets the charge's outcome. Gives what it went by, and how much has been used.
@@ -167,8 +178,9 @@ impl Terms {
         let fallback = if self.fleet { context.fallback(false) } else { None };
         charge.fell_back = fallback.is_some();
         match (fallback, thresholds.stage(used)) {
-            (Some(OnFailure::Allow), _) | (None | Some(OnFailure::Local), Stage::Plain) => {}
+            (Some(OnFailure::Allow), _) if thresholds.limit > Amount::ZERO => {}
             (Some(OnFailure::Deny), _) | (_, Stage::Blocked) => charge.outcome = Outcome::Refused,
+            (_, Stage::Plain) => {}
             (_, Stage::Warned) => charge.outcome = charge.outcome.max(Outcome::Warned),
             (_, Stage::Delayed(delay)) => charge.delay(now + delay),
         }
@@ -179,9 +191,14 @@ impl Terms {
     fn stand(&self, charge: &mut Charge, thresholds: &Thresholds, (window, used): (&Window, Amount), now: Time) {
         let under = |level| window.time_under(self.length(), now, level);
         let remaining = thresholds.limit - used;
-        let next_at = if remaining > Amount::ZERO { now } else { under(thresholds.limit) };
+        let next_at = match thresholds.limit {
+            _ if remaining > Amount::ZERO => now,
+            Amount::ZERO => now + self.length(),
+            limit => under(limit),
+        };
         charge.standing = Some(Standing {
             quota: thresholds.limit,
+            used,
             remaining: if charge.outcome >= Outcome::Delayed { Amount::ZERO } else { remaining },
             recovered_at: window.empty_at(self.length(), now),
             next_at,
@@ -271,7 +288,7 @@ impl Record for Window {
         while let Some(cell) = input.u64() {
             self.cells.push(Cell { age: cell as u8, amount: Amount(cell >> 8) });
         }
-        Some(())
+        input.0.is_empty().then_some(())
     }
 
     #[inline(always)]

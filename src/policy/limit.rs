@@ -1,13 +1,18 @@
-//! A checked limit: its key, its cost and its overrides.
+//! A checked limit.
 
+use super::cost::Cost;
 use super::defer::Defer;
 use super::error::{Checked, FieldPath};
-use super::kind::{self, Bucket, Kind, Upstream, Usage};
-use super::matching::{self, Alternative};
+use super::given::{self, Readings};
+use super::kind::Kind;
 use super::name::{NAME_RULE, is_name};
-use super::source::{Source, header_name};
+use super::overrides::{self, Override, Settings};
+use super::response::Response;
+use super::source::Source;
 use super::spec::{self, Either, Mode, OnMissingKey, Scope};
-use crate::units::{Amount, Secret};
+use crate::units::{Amount, Fingerprint, Secret, Span, mul_div};
+
+pub(super) const EVERY_KEY: Amount = Amount::whole(100);
 
 #[derive(Clone, Debug)]
 pub struct Limit {
@@ -16,76 +21,54 @@ pub struct Limit {
     pub label: String,
     /// Each part is the first of its sources that is present.
     pub key: Vec<Vec<Source>>,
+    /// Whether no key is enforced. [`Self::shadows`] tells of one key.
     pub shadow: bool,
+    pub enforce_percent: Amount,
+    /// The keys whose upper halves are below this are enforced.
+    enforced_below: u64,
     /// Whether it holds across the fleet.
     pub fleet: bool,
     pub headers: bool,
     pub on_missing_key: OnMissingKey,
     pub fold_case: bool,
+    pub merge_sources: bool,
     pub ipv6_prefix: u8,
     pub max_keys: u64,
     pub show_key: bool,
     pub cost: Cost,
     pub defer: Option<Defer>,
+    pub top: bool,
+    pub ban: Option<Ban>,
+    pub response: Option<Response>,
     pub kind: Kind,
+    pub readings: Readings,
+    /// Where a key's cycle is read: the first of these that is present.
+    pub cycle_start: Vec<Source>,
+    /// The parts of the key of those who share its slots.
+    pub share: Vec<Vec<Source>>,
+    /// Whether it takes more from a request than a key and an override.
+    pub reads: bool,
     pub overrides: Vec<Override>,
     /// A slot does not say which override wrote it, so it is freed only by these numbers.
     pub strictest: Kind,
+    /// Among the capacities that are written, and are not zero.
+    pub(super) smallest_capacity: Option<Amount>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Override {
-    pub when: Vec<Alternative>,
-    /// `None` is unlimited.
-    pub kind: Option<Kind>,
+/// `after` refusals `within` that time shut a key out for `length`.
+#[derive(Clone, Copy, Debug)]
+pub struct Ban {
+    pub after: u64,
+    pub within: Span,
+    pub length: Span,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Cost {
-    pub estimate: Amount,
-    pub header: Option<String>,
-    pub property: Option<String>,
-    pub per_second: Option<Amount>,
-    pub per_mib: Option<Amount>,
-    /// Empty: every status costs.
-    pub statuses: Vec<u16>,
-}
-
-/// What a limit takes from its policy's top-level fields.
-pub(super) struct Settings {
-    pub shadow: bool,
-    pub has_fleet: bool,
-    pub ipv6_prefix: u8,
-    pub case_sensitive_paths: bool,
-    pub waiting_per_key: u64,
-}
-
-impl Cost {
-    /// Whether the cost is only known when the response has ended.
-    pub fn runs_to_the_end(&self) -> bool {
-        self.property.is_some() || self.per_second.is_some() || self.per_mib.is_some()
-    }
-
-    pub fn is_measured(&self) -> bool {
-        self.header.is_some() || !self.statuses.is_empty() || self.runs_to_the_end()
-    }
-
-    fn check(spec: Option<&Either<spec::Number, spec::Cost>>, at: &FieldPath) -> Checked<Self> {
-        let spec = match spec {
-            None => return Ok(Self { estimate: Amount::ONE, ..Self::default() }),
-            Some(Either::Short(estimate)) => return Ok(Self { estimate: estimate.0, ..Self::default() }),
-            Some(Either::Long(spec)) => spec,
-        };
-        let header = spec.header.as_ref().map(|name| header_name(&name.0)).transpose();
-        at.require("statuses", spec.statuses.as_ref().is_none_or(|list| !list.is_empty()), "is empty")?;
-        Ok(Self {
-            estimate: spec.estimate.map_or(Amount::ONE, |number| number.0),
-            header: header.map_err(|cause| at.field("header").error(&cause))?,
-            property: spec.property.as_ref().map(|path| path.0.clone()),
-            per_second: spec.per_second.map(|number| number.0),
-            per_mib: spec.per_mib.map(|number| number.0),
-            statuses: kind::statuses(at, spec.statuses.as_ref())?,
-        })
+impl Ban {
+    fn check(spec: &spec::Ban, at: &FieldPath) -> Checked<Self> {
+        at.require("after", spec.after.0 > 0, "must be more than 0")?;
+        at.require("within", spec.within.0 >= Span::millis(30), "must be at least 30ms")?;
+        at.require("for", spec.r#for.0 >= Span::MILLISECOND, "must be at least 1ms")?;
+        Ok(Self { after: spec.after.0, within: spec.within.0, length: spec.r#for.0 })
     }
 }
 
@@ -101,11 +84,47 @@ impl Limit {
         std::iter::once(&self.kind).chain(self.overrides.iter().filter_map(|entry| entry.kind.as_ref()))
     }
 
+    /// Where those numbers are read.
+    #[inline(always)]
+    pub fn readings(&self, variant: Option<usize>) -> &Readings {
+        variant.and_then(|index| self.overrides.get(index)).map_or(&self.readings, |entry| &entry.readings)
+    }
+
+    /// The sources of its numbers and its cycle.
+    pub fn plan_sources(&self) -> impl Iterator<Item = &Source> {
+        let readings = self.overrides.iter().flat_map(|entry| entry.readings.all()).chain(self.readings.all());
+        readings.chain(self.cost.reading.as_deref()).flat_map(|reading| &reading.sources).chain(&self.cycle_start)
+    }
+
+    /// Whether a key is only counted. A larger `enforce_percent` leaves every key enforced that was.
+    #[inline(always)]
+    pub fn shadows(&self, key: Fingerprint) -> bool {
+        key.0 >> 32 >= self.enforced_below
+    }
+
+    /// The same limit with no key enforced.
+    pub fn in_shadow(self) -> Self {
+        Self { shadow: true, enforce_percent: Amount::ZERO, enforced_below: 0, ..self }
+    }
+
+    pub fn shadows_some(&self) -> bool {
+        self.enforce_percent < EVERY_KEY
+    }
+
     /// Names the limit's state. Two policies share it exactly when these inputs agree.
     pub fn table_id(&self, namespace: &str) -> u64 {
+        self.id(namespace, self.max_keys)
+    }
+
+    /// The same, whatever its `max_keys`.
+    pub fn lasting_id(&self, namespace: &str) -> u64 {
+        self.id(namespace, 0)
+    }
+
+    fn id(&self, namespace: &str, max_keys: u64) -> u64 {
         let mut digest = Secret::PUBLIC.digest();
         digest.part(0, namespace.as_bytes()).part(1, self.name.as_bytes()).part(2, self.kind.name().as_bytes());
-        digest.part(3, &self.max_keys.to_le_bytes());
+        digest.part(3, &max_keys.to_le_bytes());
         if let Kind::Usage(usage) = &self.kind {
             digest.part(4, &usage.window.0.to_le_bytes());
         }
@@ -123,7 +142,7 @@ impl Limit {
 
     /// The captures that a rule's templates must provide. A part with another source can do without.
     pub(super) fn needed_captures(&self) -> impl Iterator<Item = &str> {
-        self.key.iter().filter_map(|part| match part.as_slice() {
+        self.key.iter().chain(&self.share).filter_map(|part| match part.as_slice() {
             [Source::Capture(name)] => Some(name.as_str()),
             _ => None,
         })
@@ -139,44 +158,102 @@ impl Limit {
         let fits = (1..=128).contains(&label.len()) && label.chars().all(plain) && label.trim() == label;
         at.require("label", fits, "must be 1 to 128 printable ASCII characters, without \" \\ , or ;")?;
 
-        let parts = spec.key.as_deref().unwrap_or_default();
-        at.at_most("key", parts.len(), 16)?;
-        let part = |(index, text): (usize, &spec::Text)| {
-            Source::parse_choice(&text.0).map_err(|cause| at.field("key").index(index).error(&cause))
-        };
         let max_keys = spec.max_keys.map_or(100_000, |count| count.0);
         at.require("max_keys", (1..=100_000_000).contains(&max_keys), "must be from 1 to 100000000")?;
 
-        let kind = check_kind(spec, None, &at, policy)?;
-        let has_cost = matches!(kind, Kind::Bucket(_) | Kind::Usage(_));
-        at.require("cost", has_cost || spec.cost.is_none(), "applies only to `bucket` and `usage`")?;
-        let can_share = policy.has_fleet && !matches!(kind, Kind::Concurrency { .. });
+        let mut readings = Readings::default();
+        let mut kind = overrides::check_kind(spec, None, &at, policy, &mut readings)?;
+        for (field, is_set) in
+            [("cost", spec.cost.is_some()), ("top", spec.top == Some(true)), ("ban", spec.ban.is_some())]
+        {
+            at.require(field, kind.has_cost() || !is_set, "applies only to `bucket` and `usage`")?;
+        }
+        let can_share = policy.has_fleet && !matches!(kind, Kind::Concurrency(_));
         at.require(
             "scope",
             can_share || spec.scope != Some(Scope::Fleet),
             "needs the policy's `fleet`, and a limit other than `concurrency`",
         )?;
-        let overrides = check_overrides(spec, &kind, &at, policy)?;
+        let mut overrides = overrides::check(spec, (&kind, &readings), &at, policy)?;
+        let others = overrides.iter().filter_map(|entry| Some((entry.kind.as_ref()?, &entry.readings)));
+        let (mut strictest, mut smallest_capacity) = (kind.clone(), None::<Amount>);
+        for (kind, readings) in std::iter::once((&kind, &readings)).chain(others) {
+            strictest = strictest.strictest(kind);
+            if let (Kind::Bucket(bucket), None) = (kind, &readings.size)
+                && bucket.capacity > Amount::ZERO
+            {
+                smallest_capacity = Some(smallest_capacity.unwrap_or(Amount::MAX).min(bucket.capacity));
+            }
+        }
+        for kind in overrides.iter_mut().filter_map(|entry| entry.kind.as_mut()).chain([&mut kind]) {
+            if let (Kind::Bucket(bucket), Kind::Bucket(strictest)) = (kind, &strictest) {
+                bucket.self_timed = strictest.self_timed;
+            }
+        }
         let fleet = can_share && spec.scope != Some(Scope::Local);
-        Ok(Self {
+        let enforce_percent = enforce_percent(&at, spec.mode, spec.enforce_percent, policy.enforce_percent)?;
+        let share = spec.concurrency.as_ref().and_then(|slots| slots.share.as_deref());
+        let mut limit = Self {
             name: name.to_owned(),
             label: label.to_owned(),
-            key: parts.iter().enumerate().map(part).collect::<Checked<_>>()?,
-            shadow: spec.mode.map_or(policy.shadow, |mode| mode == Mode::Shadow),
+            key: parts(&at, "key", spec.key.as_deref())?,
+            shadow: enforce_percent == Amount::ZERO,
+            enforce_percent,
+            enforced_below: mul_div(enforce_percent.0, 1 << 32, EVERY_KEY.0),
             fleet,
             defer: Defer::check(spec, &at, fleet)?,
             headers: spec.headers.unwrap_or(true),
             on_missing_key: spec.on_missing_key.unwrap_or(OnMissingKey::Shared),
             fold_case: spec.fold_case.unwrap_or(false),
+            merge_sources: spec.merge_sources.unwrap_or(false),
             ipv6_prefix: ipv6_prefix(&at, spec.ipv6_prefix, policy.ipv6_prefix)?,
             max_keys,
             show_key: spec.show_key.unwrap_or(false),
             cost: Cost::check(spec.cost.as_ref(), &at.field("cost"))?,
-            strictest: overrides.iter().filter_map(|entry| entry.kind.as_ref()).fold(kind.clone(), Kind::strictest),
+            top: spec.top.unwrap_or(false),
+            ban: spec.ban.as_ref().map(|ban| Ban::check(ban, &at.field("ban"))).transpose()?,
+            response: Response::check(spec.response.as_ref(), &at, false)?,
+            cycle_start: match spec.bucket.as_ref().and_then(|bucket| bucket.align.as_ref()) {
+                Some(Either::Long(start)) => given::sources(&start.from, &at.field("bucket").field("align"))?,
+                _ => Vec::new(),
+            },
+            share: parts(&at.field("concurrency"), "share", share)?,
+            reads: false,
+            strictest,
+            smallest_capacity,
             kind,
+            readings,
             overrides,
-        })
+        };
+        let reads = share.is_some() || limit.plan_sources().next().is_some();
+        limit.reads = reads;
+        Ok(limit)
     }
+}
+
+fn parts(at: &FieldPath, field: &str, spec: Option<&[spec::Text]>) -> Checked<Vec<Vec<Source>>> {
+    let parts = spec.unwrap_or_default();
+    at.at_most(field, parts.len(), 16)?;
+    let part = |(index, text): (usize, &spec::Text)| {
+        Source::parse_choice(&text.0).map_err(|cause| at.field(field).index(index).error(&cause))
+    };
+    parts.iter().enumerate().map(part).collect()
+}
+
+/// What a policy or a limit says for itself wins over what it inherits. Between its own two fields, shadow mode wins.
+pub(super) fn enforce_percent(
+    at: &FieldPath,
+    mode: Option<Mode>,
+    percent: Option<spec::Number>,
+    inherited: Amount,
+) -> Checked<Amount> {
+    at.require("enforce_percent", percent.is_none_or(|it| it.0 <= EVERY_KEY), "must be from 0 to 100")?;
+    Ok(match (mode, percent) {
+        (Some(Mode::Shadow), _) => Amount::ZERO,
+        (_, Some(percent)) => percent.0,
+        (Some(Mode::Enforce), None) => EVERY_KEY,
+        (None, None) => inherited,
+    })
 }
 
 /// `limits` are sorted by name.
@@ -188,52 +265,4 @@ pub(super) fn named<'a>(limits: &'a [Limit], name: &str) -> Option<(usize, &'a L
 pub(super) fn ipv6_prefix(at: &FieldPath, spec: Option<spec::Count>, default: u8) -> Checked<u8> {
     let bits = spec.map_or(Some(default), |bits| u8::try_from(bits.0).ok()).filter(|bits| (1..=128).contains(bits));
     bits.ok_or_else(|| at.field("ipv6_prefix").error("must be from 1 to 128"))
-}
-
-fn check_overrides(spec: &spec::Limit, kind: &Kind, at: &FieldPath, policy: &Settings) -> Checked<Vec<Override>> {
-    let entries = spec.overrides.as_deref().unwrap_or_default();
-    at.at_most("overrides", entries.len(), 1_000)?;
-    let check = |(index, entry): (usize, &spec::Override)| {
-        let at = at.field("overrides").index(index);
-        let when = matching::check(&entry.r#match, &at, policy.case_sensitive_paths)?;
-        if entry.unlimited != Some(true) {
-            return Ok(Override { when, kind: Some(check_kind(spec, Some((entry, kind)), &at, policy)?) });
-        }
-        let alone =
-            entry.bucket.is_none() && entry.usage.is_none() && entry.upstream.is_none() && entry.concurrency.is_none();
-        at.require("unlimited", alone, "cannot be combined with numbers")?;
-        Ok(Override { when, kind: None })
-    };
-    entries.iter().enumerate().map(check).collect()
-}
-
-/// The numbers of the limit itself, or of an override of the limit's checked numbers.
-fn check_kind(
-    base: &spec::Limit,
-    entry: Option<(&spec::Override, &Kind)>,
-    at: &FieldPath,
-    policy: &Settings,
-) -> Checked<Kind> {
-    let own = match entry {
-        Some((own, _)) => (&own.bucket, &own.usage, &own.upstream, &own.concurrency),
-        None => (&base.bucket, &base.usage, &base.upstream, &base.concurrency),
-    };
-    let overridden = entry.map(|(_, kind)| kind);
-    match (own, &base.bucket, &base.usage, &base.upstream, &base.concurrency) {
-        ((Some(own), None, None, None), Some(base), ..) => {
-            Bucket::check(own, base, &at.field("bucket")).map(Kind::Bucket)
-        }
-        ((None, Some(own), None, None), _, Some(base), ..) => {
-            Usage::check(own, base, &at.field("usage"), overridden).map(Kind::Usage)
-        }
-        ((None, None, Some(own), None), .., Some(base), _) => {
-            Upstream::check(own, base, &at.field("upstream"), policy.waiting_per_key, overridden).map(Kind::Upstream)
-        }
-        ((None, None, None, Some(own)), .., Some(_)) => {
-            at.field("concurrency").require("max", own.max.0 > 0, "must be more than 0")?;
-            Ok(Kind::Concurrency { max: own.max.0 })
-        }
-        _ if entry.is_some() => Err(at.error("needs `unlimited: true`, or numbers of the limit's own kind")),
-        _ => Err(at.error("needs exactly one of `bucket`, `usage`, `upstream` and `concurrency`")),
-    }
 }

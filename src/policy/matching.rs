@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::error::{Checked, FieldPath};
-use super::path::{NormalPath, Template};
+use super::path::{self, NormalPath, Template};
+use super::search::{self, Form};
 use super::source::Source;
-use super::spec::{self, Either, Text};
+use super::spec::{self, Either, Matcher, Wanted};
 use crate::units::sort;
 
 /// All of these must hold.
@@ -29,6 +30,26 @@ pub struct Condition {
     pub values: Vec<Vec<u8>>,
     /// Sorted, and none inside another.
     pub networks: Vec<IpNet>,
+    /// Its string matchers, sorted, as [`Search`](super::Search) spells them.
+    pub patterns: Vec<Vec<u8>>,
+    /// For a `path` that is negated or has string matchers. These capture nothing.
+    pub templates: Vec<Template>,
+    /// It holds when all of the above does not.
+    pub negated: bool,
+}
+
+impl Condition {
+    /// `values` must be sorted.
+    pub fn one_of(source: Source, values: Vec<Vec<u8>>) -> Self {
+        let (any, networks, patterns, templates, negated) = Default::default();
+        Self { source, any, values, networks, patterns, templates, negated }
+    }
+
+    /// Whether it only lists values or networks.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.negated && self.patterns.is_empty()
+    }
 }
 
 impl Alternative {
@@ -51,10 +72,6 @@ pub(super) fn check(spec: &spec::Match, at: &FieldPath, case_sensitive: bool) ->
         }
         let (mut alternative, mut on_captures) = (Alternative::default(), Vec::new());
         for (source, values) in &entries.0 {
-            let values = match values {
-                Either::Short(value) => std::slice::from_ref(value),
-                Either::Long(values) => values,
-            };
             add(&mut alternative, source, values, case_sensitive)
                 .map_err(|cause| at.field("match").index(index).field(source).error(&cause))?;
             on_captures.extend(alternative.conditions.pop_if(|it| matches!(it.source, Source::Capture(_))));
@@ -65,17 +82,27 @@ pub(super) fn check(spec: &spec::Match, at: &FieldPath, case_sensitive: bool) ->
     Ok(alternatives)
 }
 
-fn add(alternative: &mut Alternative, source: &str, values: &[Text], case_sensitive: bool) -> Result<(), String> {
-    let source = Source::parse(source)?;
-    let any = values.iter().any(|value| value.0 == "*");
-    let values = values.iter().map(|value| value.0.as_str()).filter(|value| *value != "*");
-    if source == Source::Path {
-        let parse = |text| Template::parse(text, case_sensitive).map_err(|cause| format!("{text:?}: {cause}"));
-        let templates = values.map(parse).collect::<Result<_, _>>()?;
-        alternative.paths = (!any).then_some(templates);
-        return Ok(());
+fn add(alternative: &mut Alternative, source: &str, wanted: &Wanted, case_sensitive: bool) -> Result<(), String> {
+    let (source, (choices, negated)) = (Source::parse(source)?, unnegated(wanted));
+    let (mut values, mut patterns) = (Vec::new(), Vec::new());
+    for choice in choices {
+        match choice {
+            Either::Short(value) => values.push(value.0.as_str()),
+            Either::Long(matcher) => patterns.push(pattern(&source, matcher, case_sensitive)?),
+        }
     }
-    let mut condition = Condition { source, any, values: Vec::new(), networks: Vec::new() };
+    sort(&mut patterns);
+    let any = values.contains(&"*");
+    values.retain(|value| *value != "*");
+    let mut condition = Condition { any, patterns, negated, ..Condition::one_of(source, Vec::new()) };
+    if condition.source == Source::Path {
+        let parse = |text| Template::parse(text, case_sensitive).map_err(|cause| format!("{text:?}: {cause}"));
+        condition.templates = values.drain(..).map(parse).collect::<Result<_, _>>()?;
+        if condition.is_plain() {
+            alternative.paths = (!any).then_some(condition.templates);
+            return Ok(());
+        }
+    }
     for value in values {
         match &condition.source {
             _ if value.is_empty() => return Err("an empty value counts as missing, so it never matches".into()),
@@ -94,6 +121,49 @@ fn add(alternative: &mut Alternative, source: &str, values: &[Text], case_sensit
     condition.networks.dedup_by(|next, kept| kept.contains(&*next));
     alternative.conditions.push(condition);
     Ok(())
+}
+
+/// What is wanted, or with `true` what is not.
+fn unnegated(wanted: &Wanted) -> (&[Either<spec::Text, Matcher>], bool) {
+    use Matcher as M;
+    match wanted.choices() {
+        [
+            Either::Long(M {
+                not: Some(inner),
+                exact: None,
+                prefix: None,
+                suffix: None,
+                contains: None,
+                ignore_case: None,
+            }),
+        ] => (inner.choices(), true),
+        choices => (choices, false),
+    }
+}
+
+/// A matcher's text is put in the case that its source's values have.
+fn pattern(source: &Source, matcher: &Matcher, case_sensitive: bool) -> Result<Vec<u8>, String> {
+    let (form, text) = match (&matcher.exact, &matcher.prefix, &matcher.suffix, &matcher.contains) {
+        _ if matcher.not.is_some() => {
+            return Err("`not` stands alone, around a value, a matcher or a list: {not: [a, {prefix: b}]}".into());
+        }
+        _ if source.is_address() => return Err("an address is matched by an address or a CIDR block".into()),
+        (Some(text), None, None, None) => (Form::Exact, text),
+        (None, Some(text), None, None) => (Form::Prefix, text),
+        (None, None, Some(text), None) => (Form::Suffix, text),
+        (None, None, None, Some(text)) => (Form::Contains, text),
+        _ => return Err("a matcher has exactly one of `exact`, `prefix`, `suffix`, `contains` and `not`".into()),
+    };
+    if !(1..=1_024).contains(&text.0.len()) {
+        return Err("a matcher's text is 1 to 1024 bytes".into());
+    }
+    let text = match source {
+        Source::Method => text.0.to_ascii_uppercase().into(),
+        Source::Host => text.0.to_ascii_lowercase().into(),
+        Source::Path | Source::Capture(_) => path::piece(&text.0, case_sensitive),
+        _ => text.0.clone().into_bytes(),
+    };
+    Ok(search::spelling(form, matcher.ignore_case == Some(true), &text))
 }
 
 fn network(text: &str) -> Result<IpNet, String> {

@@ -1,34 +1,54 @@
 //! The policy format, checked once into typed values. Nothing later needs to doubt a `Policy`.
 
+mod bucket;
+mod concurrency;
+mod cost;
 mod decode;
 mod defer;
 mod error;
+mod fields;
+mod given;
 mod kind;
 mod limit;
 mod matching;
 mod name;
+mod overrides;
 mod path;
+mod response;
 mod rule;
+mod search;
 mod services;
 mod source;
 pub mod spec;
 #[cfg(test)]
 pub(crate) mod tests;
-mod traits;
+mod upstream;
+mod usage;
 
+use std::sync::Arc;
+
+pub use bucket::{Bucket, Cycle, Pace};
+pub use concurrency::Concurrency;
+pub use cost::{Cost, Rates, Term};
 pub use defer::Defer;
 use error::Checked;
 pub use error::{FieldPath, PolicyError, Step};
-pub use kind::{Bucket, Kind, Pace, Pressure, Upstream, Usage};
-pub use limit::{Cost, Limit, Override};
+pub use given::{Given, Reading, Readings};
+pub use kind::Kind;
+pub use limit::{Ban, Limit};
 pub use matching::{Alternative, Condition};
 use name::NAME_RULE;
 pub use name::is_name;
+pub use overrides::Override;
 pub use path::{NormalPath, Place, Segment, Template, lower_case};
-pub use rule::{Response, Rule};
+pub use response::{Response, fill};
+pub use rule::Rule;
+pub use search::Search;
 pub use services::{Alerts, Fleet, Status};
 pub use source::Source;
 pub use spec::{Dialect, FilterState, OnFailure, OnMissingKey};
+pub use upstream::Upstream;
+pub use usage::{Pressure, Usage};
 
 use crate::units::ranked;
 
@@ -41,6 +61,8 @@ pub struct Policy {
     /// Sorted by name, since a Struct does not keep the author's order.
     pub limits: Vec<Limit>,
     pub rules: Vec<Rule>,
+    /// Finds the string matchers of all rules and overrides that a value fits.
+    pub search: Arc<Search>,
     pub response: Option<Response>,
     pub jwt_metadata_key: String,
     pub ipv6_prefix: u8,
@@ -78,13 +100,19 @@ impl Policy {
         limit::named(&self.limits, name)
     }
 
+    /// Those of every rule and override.
+    pub fn conditions(&self) -> impl Iterator<Item = &Condition> {
+        let overrides = self.limits.iter().flat_map(|limit| &limit.overrides).flat_map(|entry| &entry.when);
+        self.rules.iter().flat_map(|rule| &rule.when).chain(overrides).flat_map(|alternative| &alternative.conditions)
+    }
+
     fn check(spec: &spec::Policy) -> Checked<Self> {
         let at = FieldPath::default();
         let mut policy = Self::check_settings(spec, &at)?;
         let limits = spec.limits.iter().flat_map(|limits| &limits.0);
         at.at_most("limits", limits.clone().count(), 2_000)?;
-        let settings = limit::Settings {
-            shadow: policy.shadow,
+        let settings = overrides::Settings {
+            enforce_percent: limit::enforce_percent(&at, spec.mode, spec.enforce_percent, limit::EVERY_KEY)?,
             has_fleet: policy.fleet.is_some(),
             ipv6_prefix: policy.ipv6_prefix,
             case_sensitive_paths: policy.case_sensitive_paths,
@@ -104,6 +132,8 @@ impl Policy {
             }
         };
         policy.check_pools()?;
+        let patterns = policy.conditions().flat_map(|condition| &condition.patterns);
+        policy.search = Search::new(patterns.map(Vec::as_slice).collect()).map_err(|cause| at.error(cause))?.into();
         Ok(policy)
     }
 
@@ -136,7 +166,8 @@ impl Policy {
             dialects,
             limits: Vec::new(),
             rules: Vec::new(),
-            response: Response::check(spec.response.as_ref(), at)?,
+            search: Arc::default(),
+            response: Response::check(spec.response.as_ref(), at, false)?,
             jwt_metadata_key: metadata_key.map_or("jwt_payload", |key| &key.0).to_owned(),
             ipv6_prefix: limit::ipv6_prefix(at, spec.ipv6_prefix, 64)?,
             case_sensitive_paths,

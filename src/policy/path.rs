@@ -115,6 +115,19 @@ fn decode(segment: &[u8], out: &mut Vec<u8>) {
     }
 }
 
+/// Part of a path, as it would stand in the normal form.
+pub(super) fn piece(text: &str, case_sensitive: bool) -> Vec<u8> {
+    let mut piece = Vec::new();
+    for (number, segment) in text.split('/').enumerate() {
+        piece.extend((number > 0).then_some(b'/'));
+        decode(segment.as_bytes(), &mut piece);
+    }
+    if !case_sensitive {
+        lower_case(&mut piece);
+    }
+    piece
+}
+
 /// Lowers the case of the text in `bytes`, and leaves what is not UTF-8 as it is.
 pub fn lower_case(bytes: &mut Vec<u8>) {
     if bytes.is_ascii() {
@@ -134,6 +147,12 @@ pub enum Segment {
     One(String),
     /// `{*name}`: the remaining segments, or none.
     Rest(String),
+    /// `before{name}after`: what is between the two in one segment, which is not empty.
+    Part {
+        before: Vec<u8>,
+        name: String,
+        after: Vec<u8>,
+    },
 }
 
 impl Segment {
@@ -141,8 +160,11 @@ impl Segment {
     fn capture(&self, number: u8) -> Option<(&str, Place)> {
         match self {
             Self::Literal(_) => None,
-            Self::One(name) => Some((name, Place(2 * number))),
-            Self::Rest(name) => Some((name, Place(2 * number + 1))),
+            Self::One(name) => Some((name, Place(2 * number, [0; 2]))),
+            Self::Rest(name) => Some((name, Place(2 * number + 1, [0; 2]))),
+            Self::Part { before, name, after } => {
+                Some((name, Place(2 * number, [before.len() as u8, after.len() as u8])))
+            }
         }
     }
 }
@@ -173,15 +195,18 @@ impl Template {
     }
 
     fn segment(&self, raw: &str, case_sensitive: bool) -> Result<Segment, &'static str> {
-        let Some(inner) = raw.strip_prefix('{').and_then(|raw| raw.strip_suffix('}')) else {
-            if raw.contains(['{', '}', '*']) {
-                return Err("a wildcard is a whole segment: {name}, or {*name} for the rest");
-            }
+        let split = raw.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
+        let (before, (inner, after)) = split.unwrap_or((raw, ("", "")));
+        let is_whole = before.is_empty() && after.is_empty();
+        if [before, after].iter().any(|text| text.contains(['{', '}', '*'])) || (inner.starts_with('*') && !is_whole) {
+            return Err("a wildcard is one {name} in a segment, or a whole segment {*name} for the rest");
+        }
+        if split.is_none() {
             return match NormalPath::new(raw.as_bytes(), case_sensitive).tail(0) {
                 [] => Err("a path has no dot segments"),
                 literal => Ok(Segment::Literal(literal.to_vec())),
             };
-        };
+        }
         let name = inner.strip_prefix('*').unwrap_or(inner);
         if !is_name(name) {
             return Err("a capture's name is letters, digits, - and _");
@@ -189,7 +214,14 @@ impl Template {
         if self.place(name).is_some() {
             return Err("two captures have the same name");
         }
-        Ok(if name == inner { Segment::One(name.into()) } else { Segment::Rest(name.into()) })
+        if is_whole {
+            return Ok(if name == inner { Segment::One(name.into()) } else { Segment::Rest(name.into()) });
+        }
+        let [before, after] = [before, after].map(|text| piece(text, case_sensitive));
+        if raw.contains(';') || before.len().max(after.len()) > usize::from(u8::MAX) {
+            return Err("the text on each side of a capture is 255 bytes at most, and has no ;");
+        }
+        Ok(Segment::Part { before, name: name.into(), after })
     }
 
     pub fn matches(&self, path: &NormalPath) -> bool {
@@ -198,6 +230,10 @@ impl Template {
                 (Segment::Rest(_), _) => return true,
                 (Segment::One(_), Some(_)) => {}
                 (Segment::Literal(literal), Some(found)) if same(literal, found) => {}
+                (Segment::Part { before, after, .. }, Some(found))
+                    if found.len() > before.len() + after.len()
+                        && found.starts_with(before)
+                        && found.ends_with(after) => {}
                 _ => return false,
             }
         }
@@ -228,14 +264,23 @@ impl Template {
 }
 
 /// What a capture takes from a path: twice its segment's number, plus one if it takes the rest as well.
-/// In a rule or an override it is under 128.
+/// In a rule or an override that is under 128. Then come the bytes that it leaves out at each end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place(pub u8);
+pub struct Place(pub u8, pub [u8; 2]);
 
 impl Place {
     #[inline(always)]
     pub fn of(self, path: &NormalPath) -> &[u8] {
         let number = usize::from(self.0 / 2);
-        if self.0 % 2 == 1 { path.tail(number) } else { path.segment(number).unwrap_or_default() }
+        if self.0 % 2 == 1 {
+            return path.tail(number);
+        }
+        let ([before, after], segment) = (self.1.map(usize::from), path.segment(number).unwrap_or_default());
+        segment.get(before..segment.len().saturating_sub(after)).unwrap_or_default()
+    }
+
+    pub fn bytes(self) -> [u8; 3] {
+        let Self(at, [before, after]) = self;
+        [at, before, after]
     }
 }

@@ -1,9 +1,9 @@
 //! Checked rules.
 
 use super::error::{Checked, FieldPath, suggestion};
-use super::kind::Kind;
 use super::limit::{self, Limit};
 use super::matching::{self, Alternative};
+use super::response::Response;
 use super::spec::{self, Either};
 use crate::units::Amount;
 
@@ -17,33 +17,6 @@ pub struct Rule {
     pub continues: bool,
     pub deny: bool,
     pub response: Option<Response>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Response {
-    pub status: Option<u16>,
-    pub content_type: Option<String>,
-    pub body: Option<String>,
-}
-
-impl Response {
-    pub(super) fn check(spec: Option<&spec::Response>, parent: &FieldPath) -> Checked<Option<Self>> {
-        let Some(spec) = spec else { return Ok(None) };
-        let at = parent.field("response");
-        let status = spec.status.map(|status| u16::try_from(status.0).unwrap_or(0));
-        at.require("status", status.is_none_or(|status| (200..600).contains(&status)), "must be from 200 to 599")?;
-        let content_type = spec.content_type.as_ref().map(|text| text.0.clone());
-        let printable =
-            |text: &String| (1..=256).contains(&text.len()) && text.chars().all(|c| (' '..='~').contains(&c));
-        at.require(
-            "content_type",
-            content_type.as_ref().is_none_or(printable),
-            "must be 1 to 256 printable ASCII characters",
-        )?;
-        let body = spec.body.as_ref().map(|text| text.0.clone());
-        at.require("body", body.as_ref().is_none_or(|body| body.len() <= 64 << 10), "is larger than 64 KiB")?;
-        Ok(Some(Self { status, content_type, body }))
-    }
 }
 
 impl Rule {
@@ -89,7 +62,7 @@ impl Rule {
         let captured = common_captures(&when);
         let limit = |(index, entry)| check_entry(entry, captured.as_deref(), known, &at.field("limits").index(index));
         let limits = entries.iter().enumerate().map(limit).collect::<Checked<_>>()?;
-        Ok(Self { name, when, limits, continues, deny, response: Response::check(spec.response.as_ref(), &at)? })
+        Ok(Self { name, when, limits, continues, deny, response: Response::check(spec.response.as_ref(), &at, deny)? })
     }
 }
 
@@ -109,8 +82,7 @@ fn check_entry(
     };
     let weight = weight.unwrap_or(Amount::ONE);
     at.require("weight", weight > Amount::ZERO, "must be more than 0")?;
-    let has_cost = matches!(limit.kind, Kind::Bucket(_) | Kind::Usage(_));
-    at.require("weight", has_cost || weight == Amount::ONE, "applies only to `bucket` and `usage`")?;
+    at.require("weight", limit.kind.has_cost() || weight == Amount::ONE, "applies only to `bucket` and `usage`")?;
     check_captures(limit, captured, at)?;
     check_fit(limit, weight, &if weight == Amount::ONE { at.clone() } else { at.field("weight") })?;
     Ok((index, weight))
@@ -140,20 +112,13 @@ fn check_captures(limit: &Limit, captured: Option<&[&str]>, at: &FieldPath) -> C
     }
 }
 
+/// A cost or a capacity that is read may be any, and a capacity of zero is meant to refuse.
 fn check_fit(limit: &Limit, weight: Amount, at: &FieldPath) -> Checked<()> {
-    let cost = limit.cost.estimate.times(weight);
-    if !matches!(&limit.strictest, Kind::Bucket(smallest) if cost > smallest.capacity) {
-        return Ok(());
-    }
-    for kind in limit.variants() {
-        if let Kind::Bucket(bucket) = kind
-            && cost > bucket.capacity
-        {
-            let (name, capacity) = (&limit.name, bucket.capacity);
-            return Err(
-                at.error(&format!("a cost of {cost} can never fit limit {name:?}, whose capacity is {capacity}"))
-            );
+    let (name, cost) = (&limit.name, limit.cost.estimate.times(weight));
+    match limit.smallest_capacity.filter(|capacity| cost > *capacity && limit.cost.reading.is_none()) {
+        Some(capacity) => {
+            Err(at.error(&format!("a cost of {cost} can never fit limit {name:?}, whose capacity is {capacity}")))
         }
+        None => Ok(()),
     }
-    Ok(())
 }

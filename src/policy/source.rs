@@ -4,11 +4,12 @@ use std::fmt;
 
 use super::error::suggestion;
 
-const FORMS: [&str; 12] = [
+const FORMS: [&str; 13] = [
     "ip",
     "method",
     "host",
     "path",
+    "credential",
     "peer",
     "route",
     "ip:NAME",
@@ -32,6 +33,8 @@ pub enum Source {
     Query(String),
     Cookie(String),
     Jwt(String),
+    /// `Authorization` without its scheme.
+    Credential,
     Peer,
     Route,
     Property(String),
@@ -45,6 +48,7 @@ impl Source {
             None if text == "method" => Self::Method,
             None if text == "host" => Self::Host,
             None if text == "path" => Self::Path,
+            None if text == "credential" => Self::Credential,
             None if text == "peer" => Self::Peer,
             None if text == "route" => Self::Route,
             Some((_, "")) => return Err(format!("{text:?} needs a name after the colon")),
@@ -83,6 +87,7 @@ impl Source {
             Self::Method => ["method", ""],
             Self::Host => ["host", ""],
             Self::Path => ["path", ""],
+            Self::Credential => ["credential", ""],
             Self::Peer => ["peer", ""],
             Self::Route => ["route", ""],
             Self::IpHeader(name) => ["ip:", name],

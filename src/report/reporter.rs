@@ -4,10 +4,11 @@ use std::rc::Rc;
 
 use super::alerts::{Alerter, Cause};
 use super::recent::Recent;
+use super::shares::Shares;
 use super::stats::{LimitStat, Meter, PolicyStat, Stats};
 use super::tally::Tally;
 use crate::classify::{Claim, Classified, Rejection};
-use crate::engine::{Charge, Outcome, Refusal, Ticket, Verdict};
+use crate::engine::{Charge, Outcome, Refusal, Stake, Ticket, Verdict};
 use crate::policy::{Limit, Policy};
 use crate::store::{Note, Store};
 use crate::units::{Now, Span, Time};
@@ -23,14 +24,15 @@ pub struct Reporter {
     pub(super) tables: Vec<u64>,
     pub(super) limited: Recent,
     pub(super) gates: Recent,
+    pub(super) shares: Shares,
     alerter: Alerter,
     next_wake: Time,
     pub(super) tally: Tally,
 }
 
 /// The stat that a limit's outcome counts under. Its name is also the outcome in access logs.
-pub fn outcome_stat(limit: &Limit, outcome: Outcome) -> LimitStat {
-    match (outcome, limit.shadow) {
+pub fn outcome_stat(charge: &Charge) -> LimitStat {
+    match (charge.outcome, charge.claim.shadow) {
         (Outcome::Admitted, _) | (Outcome::Warned, true) => LimitStat::Admitted,
         (Outcome::Warned, false) => LimitStat::Warned,
         (Outcome::Delayed, false) => LimitStat::Delayed,
@@ -47,6 +49,7 @@ impl Reporter {
             tables: policy.limits.iter().map(|limit| limit.table_id(&policy.namespace)).collect(),
             limited: Recent::new(store, "limited", &policy.namespace),
             gates: Recent::new(store, "gates", &policy.namespace),
+            shares: Shares::new(store, &policy),
             alerter: Alerter::new(store, &policy.namespace),
             next_wake: Time::NEVER,
             tally: Tally::new(policy.limits.len()),
@@ -64,6 +67,7 @@ impl Reporter {
     #[inline(never)]
     fn count_findings(&self, classified: &Classified) {
         classified.missing_keys.iter().for_each(|limit| self.stats.count(*limit, LimitStat::MissingKey));
+        classified.bad_numbers.iter().for_each(|limit| self.stats.count(*limit, LimitStat::BadNumber));
         classified.shadow_rejected.iter().for_each(|limit| self.stats.count(*limit, LimitStat::ShadowRefused));
         self.stats.add(PolicyStat::ShadowDenied, classified.shadow_denied.into());
         match classified.rejection {
@@ -83,7 +87,7 @@ impl Reporter {
         for charge in &ticket.charges {
             match (verdict, charge.outcome) {
                 (Verdict::Go, Outcome::Admitted) => self.tally.add(charge.claim.limit, &self.stats),
-                (Verdict::Go, _) | (_, Outcome::Refused) => self.count_limited(charge, verdict, contact, now),
+                (Verdict::Go, _) | (_, Outcome::Refused) => self.count_limited(ticket, charge, verdict, contact),
                 _ => {}
             }
         }
@@ -95,14 +99,19 @@ impl Reporter {
     }
 
     #[inline(never)]
-    fn count_limited(&mut self, charge: &Charge, verdict: Verdict, contact: Option<&str>, now: Time) {
-        let policy = self.policy.clone();
-        let Some(limit) = policy.limits.get(charge.claim.limit).filter(|it| verdict == Verdict::Go || !it.shadow)
+    fn count_limited(&mut self, ticket: &Ticket, charge: &Charge, verdict: Verdict, contact: Option<&str>) {
+        let (policy, now) = (self.policy.clone(), ticket.decided.steady);
+        let Some(limit) =
+            policy.limits.get(charge.claim.limit).filter(|_| verdict == Verdict::Go || !charge.claim.shadow)
         else {
             return;
         };
-        let stat = outcome_stat(limit, charge.outcome);
+        let stat = outcome_stat(charge);
         self.stats.count(charge.claim.limit, stat);
+        if let Some(held) = ticket.held().filter(|_| matches!(stat, LimitStat::Delayed | LimitStat::Refused)) {
+            let millis = (held.0 + Span::MILLISECOND.0 / 2) / Span::MILLISECOND.0;
+            self.stats.count_many(charge.claim.limit, LimitStat::WaitedMs, millis.try_into().unwrap_or(u32::MAX));
+        }
         if verdict == Verdict::Refuse(Refusal::Contended) {
             self.stats.count(charge.claim.limit, LimitStat::Contended);
         }
@@ -125,8 +134,12 @@ impl Reporter {
     /// A request has begun to wait. Its user hears of it now, not when the wait is over.
     pub fn held(&mut self, ticket: &Ticket, contact: Option<&str>) {
         let policy = self.policy.clone();
-        let Some(alerts) = &policy.alerts else { return };
         let now = ticket.decided.steady;
+        for charge in ticket.charges.iter().filter(|it| it.stake == Stake::Queued && policy.status.is_some()) {
+            self.shares.add(&charge.claim, now);
+            self.wake_soon(now);
+        }
+        let Some(alerts) = &policy.alerts else { return };
         for (_, charge) in crate::wire::enforced(&policy, ticket) {
             if charge.due > now && charge.due - now >= alerts.after_delay {
                 self.alert(&charge.claim, Cause::Delayed, contact, now);
@@ -141,11 +154,11 @@ impl Reporter {
             limit.name,
             claim.key_text(),
             timestamp(now.to_wall(reset)),
-            if limit.shadow { " mode=shadow" } else { "" },
+            if claim.shadow { " mode=shadow" } else { "" },
         );
         self.stats.count(claim.limit, LimitStat::GateClosed);
         self.list_gate(claim, now.steady);
-        if !limit.shadow {
+        if !claim.shadow {
             self.alert(claim, Cause::GateClosed(reset), contact, now.steady);
         }
     }
@@ -163,6 +176,7 @@ impl Reporter {
         notes.into_iter().for_each(|note| match note {
             Note::Evicted(limit) => self.stats.count(limit, LimitStat::Evicted),
             Note::Overflowed(limit) => self.stats.count(limit, LimitStat::Overflowed),
+            Note::Banned(limit) => self.stats.count(limit, LimitStat::Banned),
             Note::DamagedPage => self.stats.add(PolicyStat::DamagedPages, 1),
             Note::Retried => self.stats.add(PolicyStat::CasRetries, 1),
             Note::FleetCall => self.stats.add(PolicyStat::FleetCalls, 1),
@@ -197,6 +211,7 @@ impl Reporter {
             return None;
         }
         self.limited.merge();
+        self.shares.merge();
         let body = self.policy.alerts.as_ref().and_then(|alerts| self.alerter.next_call(&self.policy, alerts, now));
         self.next_wake = if self.alerter.has_work() { now.steady + INTERVAL } else { Time::NEVER };
         body

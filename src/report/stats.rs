@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use crate::policy::Policy;
+use crate::policy::{Kind, Limit, Policy};
 
 /// Envoy's stats, which all workers share by name.
 pub trait Meter {
@@ -43,6 +43,10 @@ stats! {
         Overflowed = "overflowed",
         Contended = "contended",
         GateClosed = "gate_closed",
+        BadNumber = "bad_number",
+        Unmeasured = "unmeasured",
+        Banned = "banned",
+        WaitedMs = "waited_ms",
     }
 }
 
@@ -84,12 +88,25 @@ stats! {
     }
 }
 
+impl LimitStat {
+    /// Envoy never frees a stat, so those of rarer features are defined only where they are used.
+    fn can_rise(self, limit: &Limit) -> bool {
+        match self {
+            Self::BadNumber => limit.reads,
+            Self::Unmeasured => limit.cost.has_terms(),
+            Self::Banned => limit.ban.is_some(),
+            Self::WaitedMs => limit.variants().any(Kind::can_delay),
+            _ => true,
+        }
+    }
+}
+
 pub struct Stats {
     meter: Rc<dyn Meter>,
     namespace: String,
     of_policy: Vec<u32>,
     /// `LimitStat::ALL` for the first limit, then for the second, and so on.
-    of_limits: Vec<u32>,
+    of_limits: Vec<Option<u32>>,
 }
 
 impl Stats {
@@ -99,9 +116,8 @@ impl Stats {
         let of_policy = PolicyStat::ALL.iter().map(|stat| define(stat.name(), is_gauge(*stat))).collect();
         let mut of_limits = Vec::new();
         for limit in &policy.limits {
-            of_limits.extend(
-                LimitStat::ALL.iter().map(|stat| define(&format!("limit.{}.{}", limit.name, stat.name()), false)),
-            );
+            let define = |stat: &LimitStat| define(&format!("limit.{}.{}", limit.name, stat.name()), false);
+            of_limits.extend(LimitStat::ALL.iter().map(|stat| stat.can_rise(limit).then(|| define(stat))));
         }
         let stats = Self { meter, namespace: policy.namespace.clone(), of_policy, of_limits };
         for limit in policy.limits.iter().filter(|limit| limit.defer.is_some()) {
@@ -128,7 +144,7 @@ impl Stats {
     }
 
     fn of_limit(&self, limit: usize, stat: LimitStat) -> Option<u32> {
-        self.of_limits.get(limit * LimitStat::ALL.len() + stat as usize).copied()
+        self.of_limits.get(limit * LimitStat::ALL.len() + stat as usize).copied()?
     }
 
     pub fn count(&self, limit: usize, stat: LimitStat) {
@@ -136,7 +152,10 @@ impl Stats {
     }
 
     pub fn count_many(&self, limit: usize, stat: LimitStat, count: u32) {
-        self.of_limit(limit, stat).into_iter().for_each(|metric| self.meter.add(metric, count.into()));
+        self.of_limit(limit, stat)
+            .filter(|_| count > 0)
+            .into_iter()
+            .for_each(|metric| self.meter.add(metric, count.into()));
     }
 
     pub fn add(&self, stat: PolicyStat, amount: i64) {

@@ -1,19 +1,20 @@
-//! The status page, its JSON and its reset button.
+//! The status page, its routes and its JSON.
 
 use serde_json::{Map, Value, json};
 
 use super::access;
 use super::events::{Inquiry, Problem};
+use super::keys::{Mistake, Question};
 use super::recent::Sighting;
 use super::reporter::Reporter;
 use super::stats::{EventStat, LimitStat, PolicyStat};
-use crate::classify::Request;
-use crate::engine::Engine;
-use crate::events::{Answer, Order, Queue, Seal};
+use crate::classify::{Claim, Classifier, Request, left_out};
+use crate::engine::{Charge, Engine};
+use crate::events::{Answer, Order, Seal};
 use crate::limit::Phase;
-use crate::policy::{Limit, Status};
-use crate::units::{Fingerprint, Now, Span, StreamId};
-use crate::wire::{Reply, timestamp};
+use crate::policy::{Given, Limit, Source, Status};
+use crate::units::{Now, StreamId};
+use crate::wire::{Reply, amount, standing_reply, timestamp};
 
 const DETAILS: &str = "tidegate_status";
 /// One document, so that it needs no other request and no other login.
@@ -35,14 +36,12 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; st
 
 /// What a request for the status page comes to.
 pub enum Served {
-    /// With an order to pass on to the store for events, if there is one.
-    Now(Reply, Option<Order>),
+    Now(Reply),
+    /// [`Reporter::answer_question`] makes the reply, when these keys have been looked at.
+    Look(Question, Vec<Claim>),
     /// [`Reporter::answer_inquiry`] makes the reply, when the store has answered.
     Later(Order, Inquiry),
 }
-
-/// An operator's reset reaches other proxies within this long, and only then may they deliver.
-const RESET_SPREADS: Span = Span::millis(500);
 
 fn page(reply: Reply) -> Reply {
     reply
@@ -55,15 +54,18 @@ fn problem((status, message): Problem) -> Reply {
     Reply::problem(status, DETAILS, message)
 }
 
+fn mistake((status, message): Mistake) -> Reply {
+    Reply::problem(status, DETAILS, &message)
+}
+
 impl Reporter {
     /// Answers a request for `route`, which is what follows the status path.
     #[cold]
     #[inline(never)]
     pub fn serve(
         &mut self,
-        status: &Status,
-        route: &[u8],
-        (stream, request): (StreamId, &Request<'_>),
+        (status, route): (&Status, &[u8]),
+        (stream, classifier, request): (StreamId, &Classifier, &Request<'_>),
         engine: &mut Engine,
         now: Now,
     ) -> Served {
@@ -74,10 +76,17 @@ impl Reporter {
             (b"", b"GET" | b"HEAD") => Reply::new(200, DETAILS, "text/html; charset=utf-8", PAGE.into()),
             _ if access::is_cross_site(request) => problem((403, "Requests from other sites are not allowed.")),
             (b"status.json", b"GET" | b"HEAD") => Reply::json(200, DETAILS, &self.status(engine, now)),
-            (b"reset", b"POST") => match self.reset(request, engine, now) {
-                Ok(wake) => return Served::Now(page(Reply::json(200, DETAILS, &json!({"reset": true}))), wake),
-                Err(cause) => problem(cause),
-            },
+            (b"key" | b"top", b"GET" | b"HEAD") | (b"reset", b"POST") => {
+                let question = match route {
+                    b"key" => Question::Key,
+                    b"top" => Question::Top,
+                    _ => Question::Reset,
+                };
+                match self.keys(question, (classifier, request), engine, now) {
+                    Ok(claims) => return Served::Look(question, claims),
+                    Err(cause) => mistake(cause),
+                }
+            }
             (b"events", b"GET" | b"HEAD") | (b"events/retry" | b"events/drop", b"POST") => {
                 match self.inquire(stream, route, request) {
                     Ok((order, inquiry)) => return Served::Later(order, inquiry),
@@ -85,37 +94,34 @@ impl Reporter {
                 }
             }
             (b"reset" | b"events/retry" | b"events/drop", _) => problem((405, "Use POST.")).with("allow", "POST"),
-            (b"" | b"status.json" | b"events", _) => problem((405, "Use GET.")).with("allow", "GET, HEAD"),
+            (b"" | b"status.json" | b"events" | b"key" | b"top", _) => {
+                problem((405, "Use GET.")).with("allow", "GET, HEAD")
+            }
             _ => problem((404, "There is no such page.")),
         };
-        Served::Now(page(reply), None)
+        Served::Now(page(reply))
+    }
+
+    /// With an order to pass on to the store for events, if there is one. `seen` says too whether the store answered.
+    pub fn answer_question(
+        &self,
+        question: Question,
+        seen: (&[Charge], bool),
+        engine: &mut Engine,
+        now: Now,
+    ) -> (Reply, Option<Order>) {
+        if question == Question::Own {
+            let limits = seen.0.iter().filter_map(|charge| Some((self.policy.limits.get(charge.claim.limit)?, charge)));
+            return (standing_reply(&limits.collect::<Vec<_>>(), now), None);
+        }
+        match self.tell(question, seen, engine, now) {
+            Ok((body, order)) => (page(Reply::json(200, DETAILS, &body)), order),
+            Err(cause) => (page(mistake(cause)), None),
+        }
     }
 
     pub fn answer_inquiry(&self, inquiry: Inquiry, answer: Answer, seal: Option<&Seal>, now: Now) -> Reply {
         page(self.event_list(inquiry, answer, seal, now).map_or_else(problem, |body| Reply::json(200, DETAILS, &body)))
-    }
-
-    /// Gives the order that wakes the key's events, if its limit keeps any.
-    fn reset(&self, request: &Request<'_>, engine: &mut Engine, now: Now) -> Result<Option<Order>, Problem> {
-        let parameter = |name| String::from_utf8(request.query(name).first()?.to_vec()).ok();
-        let (index, limit) = parameter("limit")
-            .and_then(|name| self.policy.limit_named(&name))
-            .ok_or((404, "There is no such `limit`."))?;
-        let id = parameter("id")
-            .filter(|id| id.len() == 16)
-            .and_then(|id| u64::from_str_radix(&id, 16).ok())
-            .filter(|id| *id != 0);
-        let key = Fingerprint(id.ok_or((400, "`id` must be the 16 hex digits that status.json gives."))?);
-        if !engine.reset(index, key, now) {
-            return Err((409, "This key cannot be reset."));
-        }
-        log::warn!(
-            "tidegate: reset from the status page: namespace={} limit={} key={}",
-            self.policy.namespace,
-            limit.name,
-            key.short()
-        );
-        Ok(limit.defer.as_ref().map(|_| Order::wake(&Queue { limit: limit.name.clone(), key }, RESET_SPREADS)))
     }
 
     fn status(&mut self, engine: &mut Engine, now: Now) -> Value {
@@ -143,6 +149,7 @@ impl Reporter {
             "limits": limits,
             "recent": recent,
             "gates": gates,
+            "shares": self.shares.busiest(&self.policy, engine, now.steady),
         })
     }
 
@@ -154,6 +161,12 @@ impl Reporter {
         {
             fields.insert(name.into(), text.into());
         }
+        let part = |sources: &Vec<Source>| sources.iter().map(ToString::to_string).collect::<Value>();
+        fields.insert("key".into(), limit.key.iter().map(part).collect());
+        fields
+            .insert("plan".into(), left_out(limit, None, &Given::default()).iter().map(ToString::to_string).collect());
+        fields.insert("top".into(), limit.top.into());
+        fields.insert("enforce_percent".into(), amount(limit.enforce_percent));
         for stat in LimitStat::ALL {
             fields.insert(stat.name().into(), self.stats.limit_total(index, *stat).into());
         }
@@ -175,7 +188,7 @@ impl Reporter {
         Some(json!({
             "limit": limit.name,
             "key": key,
-            "id": format!("{:016x}", seen.key.0),
+            "id": seen.key.id(),
             "outcome": seen.what.name(),
             "count": seen.count,
             "last_at": timestamp(now.to_wall(seen.last)),
@@ -195,7 +208,7 @@ impl Reporter {
             "limit": limit.name,
             "label": limit.label,
             "key": key,
-            "id": format!("{:016x}", seen.key.0),
+            "id": seen.key.id(),
             "active": reset > now.steady,
             "state": state,
             "reset_at": timestamp(now.to_wall(reset.max(seen.last))),

@@ -53,12 +53,12 @@ impl Bounds {
         }
     }
 
-    /// Counts a waiter in, unless a bound forbids it.
-    pub fn enter(&mut self, line: Line, bytes: u64, now: Time) -> Option<Load> {
+    /// Counts a waiter in, unless a bound forbids it. `extra` requests more than the most may wait.
+    pub fn enter(&mut self, line: Line, bytes: u64, extra: u64, now: Time) -> Option<Load> {
         let borrows = bytes > 0 && self.bytes.total(line.0, now).saturating_add(bytes) > self.most.bytes / 2;
         let lent = if borrows || bytes == 0 { 0 } else { self.totals.total(BORROWED, now) };
         let load = Load { line, bytes, borrows };
-        let parts: Vec<_> = self.parts(load, lent).collect();
+        let parts: Vec<_> = self.parts(load, lent, extra).collect();
         // Looking first means that a full room refuses without a write.
         if parts.iter().any(|&(tally, key, more, max)| self.counts(tally).total(key, now).saturating_add(more) > max) {
             return None;
@@ -67,24 +67,27 @@ impl Bounds {
             parts.iter().take_while(|(tally, key, more, max)| self.counts(*tally).acquire(*key, *more, *max, now));
         let taken = taken.count();
         if taken < parts.len() {
-            parts.iter().take(taken).for_each(|&(tally, key, less, _)| self.counts(tally).release(key, less, now));
+            parts
+                .iter()
+                .take(taken)
+                .for_each(|&(tally, key, less, _)| drop(self.counts(tally).release((key, 0), less, now)));
         }
         (taken == parts.len()).then_some(load)
     }
 
     pub fn leave(&mut self, load: Load, now: Time) {
-        self.parts(load, 0).for_each(|(tally, key, less, _)| self.counts(tally).release(key, less, now));
+        self.parts(load, 0, 0).for_each(|(tally, key, less, _)| drop(self.counts(tally).release((key, 0), less, now)));
     }
 
     /// Each count that a waiter is in, with its part of it and the bound.
-    fn parts(&self, load: Load, lent: u64) -> impl Iterator<Item = (Tally, Fingerprint, u64, u64)> + use<> {
+    fn parts(&self, load: Load, lent: u64, extra: u64) -> impl Iterator<Item = (Tally, Fingerprint, u64, u64)> + use<> {
         let Waiting { requests, per_key, bytes } = self.most;
         let parts = [
             (Tally::Requests, load.line.0, 1, per_key),
             (Tally::Bytes, load.line.0, load.bytes, if load.borrows { bytes } else { bytes / 2 }),
             (Tally::Totals, BYTES, load.bytes, bytes.saturating_add(lent)),
             (Tally::Totals, BORROWED, if load.borrows { load.bytes } else { 0 }, bytes),
-            (Tally::Totals, REQUESTS, 1, requests),
+            (Tally::Totals, REQUESTS, 1, requests + extra),
         ];
         parts.into_iter().filter(|part| part.2 > 0)
     }
@@ -100,6 +103,16 @@ impl Bounds {
     /// Whether borrowers have to leave.
     pub fn is_overdrawn(&self, now: Time) -> bool {
         self.totals.total(BYTES, now) > self.most.bytes
+    }
+
+    /// How many requests more than the most are waiting; negative while there is room.
+    pub fn excess(&self, now: Time) -> i64 {
+        self.totals.total(REQUESTS, now).cast_signed() - self.most.requests.cast_signed()
+    }
+
+    /// On this worker alone.
+    pub fn waiting_here(&self, line: Line) -> u64 {
+        self.requests.own(line.0)
     }
 
     pub fn waiting_in(&self, line: Line, now: Time) -> u64 {

@@ -1,6 +1,7 @@
 //! The waiting room: who waits, the bounds on waiting, and who is due.
 
 mod bounds;
+mod longest;
 mod schedule;
 mod seats;
 

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 
 use crate::units::{Fingerprint, StreamId, Time};
 
-/// What a request waits for: one key of one limit.
+/// What a request waits for: one key of one limit, or one share of that key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Line(pub(super) Fingerprint);
 
 impl Line {
-    pub fn new(table: u64, key: Fingerprint) -> Self {
-        Self(Fingerprint((key.0 ^ table).max(1)))
+    pub fn new(table: u64, key: Fingerprint, share: Option<Fingerprint>) -> Self {
+        // A share may have the same fingerprint as its key.
+        Self(Fingerprint((key.0 ^ table ^ share.map_or(0, |share| share.0.rotate_left(1))).max(1)))
     }
 }
 

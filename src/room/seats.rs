@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::bounds::{Bounds, Load};
+use super::longest::Longest;
 use super::schedule::{ALL, Line, Order, Position};
 use crate::policy::Waiting;
 use crate::store::Store;
@@ -10,6 +11,9 @@ use crate::units::{Span, StreamId, Time};
 
 /// How often a worker with borrowers looks whether they have to leave.
 const POLL_BORROWED: Span = Span::millis(50);
+
+/// How many requests may sit in a full room while the longest queue makes way for them.
+const STANDING_ROOM: u64 = 64;
 
 /// A request, as the room knows it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,6 +30,8 @@ struct Seat {
     load: Load,
     wake: Time,
     queued: bool,
+    /// Whether it waits for a slot.
+    competes: bool,
 }
 
 impl Visitor {
@@ -38,7 +44,7 @@ impl Visitor {
         self.seat.map(|seat| seat.load.line)
     }
 
-    fn position(&self) -> Position {
+    pub fn position(&self) -> (Time, StreamId) {
         (self.arrived, self.id)
     }
 }
@@ -50,6 +56,9 @@ pub struct Room {
     queues: Order,
     /// Those whose bytes are borrowed, by arrival.
     borrowers: Order,
+    longest: Longest,
+    /// The waiter that is to make way for one of a shorter queue.
+    loser: Option<Position>,
     next_recall: Time,
     next_wake: Time,
 }
@@ -58,21 +67,35 @@ impl Room {
     pub fn new(most: Waiting, store: &Rc<Store>, worker: u64) -> Self {
         let (wakes, queues, borrowers) = Default::default();
         let bounds = Bounds::new(most, store, worker);
-        Self { bounds, wakes, queues, borrowers, next_recall: Time::NEVER, next_wake: Time::NEVER }
+        let (longest, loser) = (Longest::new(store, worker), None);
+        Self { bounds, wakes, queues, borrowers, longest, loser, next_recall: Time::NEVER, next_wake: Time::NEVER }
     }
 
-    /// Finds a request a seat in `line`, unless a bound forbids it.
-    pub fn seat(&mut self, visitor: &mut Visitor, line: Line, now: Time) -> bool {
+    /// Finds a request a seat in `line`, unless a bound forbids it. Among those that `compete` for slots, a full
+    /// room takes the seat from the longest queue.
+    pub fn seat(&mut self, visitor: &mut Visitor, line: Line, competes: bool, now: Time) -> bool {
         if visitor.line() == Some(line) {
             return true;
         }
         self.unseat(visitor, now);
-        let Some(load) = self.bounds.enter(line, visitor.bytes, now) else { return false };
+        let free = self.bounds.enter(line, visitor.bytes, 0, now);
+        let displaces = free.is_none()
+            && competes
+            && self.bounds.excess(now) >= 0
+            && self.longest.can_give_way(line, &self.bounds, now);
+        let taken = || displaces.then(|| self.bounds.enter(line, visitor.bytes, STANDING_ROOM, now))?;
+        let Some(load) = free.or_else(taken) else { return false };
+        if competes {
+            self.longest.change((line, visitor.position()), true, self.bounds.waiting_here(line), now);
+        }
+        if displaces {
+            self.make_way(now);
+        }
         if load.borrows {
             self.borrowers.insert(ALL, visitor.position());
             self.next_recall = self.next_recall.min(now + POLL_BORROWED);
         }
-        visitor.seat = Some(Seat { load, wake: Time::NEVER, queued: false });
+        visitor.seat = Some(Seat { load, wake: Time::NEVER, queued: false, competes });
         self.reckon();
         true
     }
@@ -80,12 +103,19 @@ impl Room {
     #[inline(always)]
     pub fn unseat(&mut self, visitor: &mut Visitor, now: Time) {
         if let Some(seat) = &visitor.seat {
-            self.vacate(seat.load, visitor, now);
+            self.vacate(seat.load, seat.competes, visitor, now);
         }
     }
 
-    fn vacate(&mut self, load: Load, visitor: &mut Visitor, now: Time) {
+    #[inline(never)]
+    fn vacate(&mut self, load: Load, competes: bool, visitor: &mut Visitor, now: Time) {
         self.bounds.leave(load, now);
+        if competes {
+            self.longest.change((load.line, visitor.position()), false, self.bounds.waiting_here(load.line), now);
+        }
+        if self.loser.take_if(|loser| *loser == visitor.position()).is_some() {
+            self.make_way(now);
+        }
         self.borrowers.remove(ALL, visitor.position());
         if self.borrowers.is_empty() {
             self.next_recall = Time::NEVER;
@@ -96,9 +126,16 @@ impl Room {
         visitor.seat = None;
     }
 
-    /// Whether a waiter has to give its seat up to another key.
+    /// While more wait than may, wakes the newest of the longest queue, on whichever worker it is.
+    pub fn make_way(&mut self, now: Time) {
+        self.loser = (self.bounds.excess(now) > 0).then(|| self.longest.loser(&self.bounds, now)).flatten();
+        self.loser.into_iter().for_each(|loser| self.wake(loser));
+    }
+
+    /// Whether a waiter has to give its seat up to another key or share.
     pub fn is_turned_out(&self, visitor: &Visitor, now: Time) -> bool {
-        visitor.seat.is_some_and(|seat| seat.load.borrows) && self.bounds.is_overdrawn(now)
+        (visitor.seat.is_some_and(|seat| seat.load.borrows) && self.bounds.is_overdrawn(now))
+            || (self.loser == Some(visitor.position()) && self.bounds.excess(now) > 0)
     }
 
     /// Whether an older request on this worker queues in `line`.
@@ -126,9 +163,9 @@ impl Room {
         self.reckon();
     }
 
-    /// Makes a request due, whether or not it has a seat.
-    pub fn wake(&mut self, visitor: &Visitor) {
-        self.wakes.insert(ALL, visitor.position());
+    /// Makes a request due, whether or not it has a seat. Those that came earlier are looked at first.
+    pub fn wake(&mut self, position: (Time, StreamId)) {
+        self.wakes.insert(ALL, position);
         self.reckon();
     }
 
@@ -151,6 +188,7 @@ impl Room {
 
     pub fn maintain(&mut self, now: Time) {
         self.bounds.renew(now);
+        self.longest.show(now);
         self.reckon();
     }
 

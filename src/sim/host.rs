@@ -1,6 +1,7 @@
 //! The simulated proxy, as a worker's two ports.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::exchange::{Exchange, Exchanges, Stage};
@@ -9,7 +10,7 @@ use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::engine::{StreamId, Ticket, Verdict};
 use crate::report::Meter;
-use crate::store::Shared;
+use crate::store::{Chime, Shared};
 use crate::units::{Now, Span, Time};
 use crate::wire::Reply;
 use crate::worker::{Call, Runtime, Stream};
@@ -40,6 +41,8 @@ pub(super) struct World {
     /// The streams that the event at hand has resumed or answered.
     pub woken: RefCell<Vec<StreamId>>,
     pub calls: RefCell<Vec<PendingCall>>,
+    /// The bells that have been rung and not answered, each after the number of its root.
+    pub chimes: RefCell<VecDeque<(u64, Chime)>>,
     pub last_token: Cell<u32>,
     pub stats: RefCell<Vec<(String, u64)>>,
 }
@@ -86,6 +89,14 @@ impl Shared for RootHost {
 
     fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool {
         self.world.shared.swap(name, value, version)
+    }
+
+    fn bell(&self) -> u32 {
+        self.number as u32
+    }
+
+    fn ring(&self, bell: u32, chime: Chime) {
+        with(&self.world.chimes, |chimes| chimes.push_back((bell.into(), chime)));
     }
 }
 
@@ -187,7 +198,7 @@ impl Stream for Current {
         self.world.current(|it| {
             it.headers.clear();
             it.headers.add(":status", itoa::Buffer::new().format(reply.status));
-            reply.headers.iter().for_each(|(name, value)| it.headers.add(name, value));
+            reply.headers.iter().for_each(|(name, value)| it.headers.add(name.as_bytes(), value));
             it.attributes.set(Attribute::CodeDetails, reply.details);
             (it.stage, it.reply) = (Stage::Replied, Some(reply.clone()));
         });

@@ -24,7 +24,7 @@ mod random;
 mod redis;
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
 use exchange::Exchanges;
@@ -94,6 +94,7 @@ impl Proxy {
             exchanges: RefCell::default(),
             woken: RefCell::default(),
             calls: RefCell::default(),
+            chimes: RefCell::default(),
             last_token: Cell::new(0),
             stats: RefCell::default(),
         });
@@ -262,8 +263,11 @@ impl Proxy {
         self.world.now.set(Now { steady: self.now(), wall });
     }
 
-    /// When the next tick is due, or the next call times out.
+    /// When the next tick is due, or the next call times out. A bell that has been rung is due now.
     pub fn next_timer(&self) -> Option<Time> {
+        if with(&self.world.chimes, |chimes| !chimes.is_empty()) {
+            return Some(self.now());
+        }
         [self.next_tick().map(|(at, _)| at), self.next_timeout().map(|(at, _)| at)].into_iter().flatten().min()
     }
 
@@ -279,6 +283,9 @@ impl Proxy {
     pub fn step(&mut self, until: Time) -> Option<&[StreamId]> {
         let at = self.next_timer().filter(|at| *at <= until && *at != Time::NEVER)?;
         self.set_clock(at.max(self.now()));
+        if let Some((number, chime)) = with(&self.world.chimes, VecDeque::pop_front) {
+            return Some(self.root_event(number, |root| root.worker.on_bell(chime)));
+        }
         if let Some((_, token)) = self.next_timeout().filter(|(deadline, _)| *deadline == at) {
             return Some(self.answer_call(token, None, &[]));
         }

@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use page::Slot;
+pub use page::{MAX_RECORD, Slot};
 pub use record::{Deadline, Reader, Record, Writer, put};
-pub use shared::{Contended, MAX_ATTEMPTS, Note, Shared, Store};
+pub use shared::{Chime, Contended, MAX_ATTEMPTS, Note, Shared, Store};
 pub use table::{Placed, Table};

@@ -68,7 +68,7 @@ fn decode<R: Record>(bytes: &[u8], record: &mut R) -> bool {
 }
 
 /// Leaves room under a slot's 16-bit length for any one change.
-const MAX_RECORD: usize = 60_000;
+pub const MAX_RECORD: usize = 60_000;
 
 impl Slot {
     /// Finds the key in a page that has just been read, and says whether that was sound. What cannot be read is dropped.

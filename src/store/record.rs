@@ -18,7 +18,7 @@ pub trait Record: Default {
     const PADDED_SLOTS: usize = 0;
 
     fn read(input: &mut Reader<'_>) -> Option<Self>;
-    /// Fills exactly [`Self::size`] bytes.
+    /// Fills exactly [`Self::size`] bytes. What does not fit is left out.
     fn write(&self, out: &mut Writer<'_>);
 
     /// [`Self::read`], in place of this record. One that has memory of its own can keep that.

@@ -1,7 +1,9 @@
 //! A worker's way to the data that all workers share, and to whole entries in it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
+
+use crate::units::Fingerprint;
 
 /// How often one change may lose the race before it is given up.
 pub const MAX_ATTEMPTS: usize = 64;
@@ -24,6 +26,23 @@ pub trait Shared {
 
     /// Writes an entry only if it is still at `version`, or with `None` still missing.
     fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool;
+
+    /// The number by which any worker can call on this one. Storage that has no workers has no bells.
+    fn bell(&self) -> u32 {
+        0
+    }
+
+    /// Has a worker look at `chime` as soon as it is free. One that has died never does.
+    fn ring(&self, _bell: u32, _chime: Chime) {}
+}
+
+/// What a bell is rung for. Several policies on one thread may have the same bell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chime {
+    pub worker: u64,
+    /// The limit with a free slot for the key, or zero for the waiting room.
+    pub table: u64,
+    pub key: Fingerprint,
 }
 
 /// Something for the stats that happened in the store, or on the way to Redis.
@@ -32,6 +51,7 @@ pub enum Note {
     /// In the table of this limit.
     Evicted(usize),
     Overflowed(usize),
+    Banned(usize),
     DamagedPage,
     Retried,
     FleetCall,
@@ -46,11 +66,20 @@ pub struct Store {
     pub(super) shared: Rc<dyn Shared>,
     notes: RefCell<Vec<Note>>,
     has_notes: Cell<bool>,
+    bell: OnceCell<u32>,
 }
 
 impl Store {
     pub fn new(shared: Rc<dyn Shared>) -> Rc<Self> {
-        Rc::new(Self { shared, notes: RefCell::default(), has_notes: Cell::new(false) })
+        Rc::new(Self { shared, notes: RefCell::default(), has_notes: Cell::new(false), bell: OnceCell::new() })
+    }
+
+    pub fn bell(&self) -> u32 {
+        *self.bell.get_or_init(|| self.shared.bell())
+    }
+
+    pub fn ring(&self, bell: u32, chime: Chime) {
+        self.shared.ring(bell, chime);
     }
 
     #[cold]

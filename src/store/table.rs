@@ -104,10 +104,10 @@ impl<R: Record> Table<R> {
         (slots.div_ceil(R::SLOTS), slots.min(R::SLOTS))
     }
 
-    /// The bytes that a table takes when every slot holds `records` of the longest record.
-    pub fn worst_case(max_keys: u64, records: u64) -> u64 {
+    /// The bytes that a table takes when every slot holds a record of `bytes`.
+    pub fn worst_case(max_keys: u64, bytes: u64) -> u64 {
         let (pages, room) = Self::shape(max_keys);
-        pages * (ENTRY_OVERHEAD + PAGE_HEADER as u64 + (room + 1) * (SLOT_HEADER as u64 + R::MAX_BYTES * records))
+        pages * (ENTRY_OVERHEAD + PAGE_HEADER as u64 + (room + 1) * (SLOT_HEADER as u64 + bytes))
     }
 
     pub fn id(&self) -> u64 {
@@ -131,6 +131,12 @@ impl<R: Record> Table<R> {
 
     pub fn get(&self, key: Fingerprint) -> R {
         self.read(key).0
+    }
+
+    /// The same, for a table in which no key answers for the overflow slot.
+    pub fn get_own(&self, key: Fingerprint) -> R {
+        let (record, slot) = self.read(key);
+        if slot.is_own() { record } else { R::default() }
     }
 
     /// Counts a key that was refused for what others had spent from the overflow slot.

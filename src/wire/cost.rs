@@ -1,40 +1,101 @@
 //! What a request really cost, from what has been seen of its response.
 
-use crate::policy::Cost;
+use crate::policy::{Cost, Rates};
 use crate::units::{Amount, Span, mul_div_up};
 
 const MIB: u64 = 1 << 20;
 
 /// Each part is `None` while it is unknown, or if it was not a number from 0 to 10^10.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Measurement {
     /// Whether response headers came.
     pub answered: bool,
+    /// Whether the response broke off before its end.
+    pub is_cut: bool,
     pub status: Option<u16>,
-    pub header: Option<Amount>,
-    pub property: Option<Amount>,
     pub upstream_time: Option<Span>,
     pub bytes: Option<u64>,
+    /// The sum of the cost's headers, and how many were found.
+    headers: (Amount, usize),
+    /// One for each of its properties, since some can be read only for a moment.
+    properties: Vec<Option<Amount>>,
 }
 
 impl Measurement {
+    #[inline(always)]
+    pub fn read_headers(&mut self, cost: &Cost, read: impl Fn(&str) -> Option<Amount>) {
+        for term in &cost.headers {
+            if let Some(amount) = read(&term.name) {
+                self.headers = (self.headers.0 + amount.times(term.times), self.headers.1 + 1);
+            }
+        }
+    }
+
+    pub fn read_properties(&mut self, cost: &Cost, read: &dyn Fn(&str) -> Option<Amount>) {
+        self.properties.resize(cost.properties.len(), None);
+        for (term, known) in cost.properties.iter().zip(&mut self.properties) {
+            *known = read(&term.name).map(|amount| amount.times(term.times)).or(*known);
+        }
+    }
+
+    #[inline(always)]
     pub fn is_free(&self, cost: &Cost) -> bool {
         !cost.statuses.is_empty() && self.status.is_some_and(|status| !cost.statuses.contains(&status))
     }
 
-    /// The cost before its weight. `None` if nothing usable was measured.
-    pub fn total(&self, cost: &Cost) -> Option<Amount> {
+    #[inline(always)]
+    fn found(&self) -> usize {
+        self.headers.1 + self.properties.iter().flatten().count()
+    }
+
+    #[inline(always)]
+    pub fn lacks_a_term(&self, cost: &Cost) -> bool {
+        self.found() < cost.headers.len() + cost.properties.len()
+    }
+
+    /// Whether no term was found, or the response broke off before all were.
+    #[inline(always)]
+    pub fn is_unmeasured(&self, cost: &Cost) -> bool {
+        self.lacks_a_term(cost) && (self.found() == 0 || self.is_cut) && !self.is_free(cost)
+    }
+
+    /// What to charge in place of `estimate`, which has the rule's `weight` in it already.
+    #[inline(always)]
+    pub fn total(&self, cost: &Cost, estimate: Amount, weight: Amount) -> Amount {
         if self.is_free(cost) {
-            return Some(Amount::ZERO);
+            return Amount::ZERO;
         }
+        let terms = self.properties.iter().flatten().fold(self.headers.0, |sum, part| sum + *part);
+        let priced = self.priced(cost.rates);
+        let total = (terms + priced.unwrap_or_default()).min(Amount::MAX).times(weight);
+        let is_whole = self.answered && !self.lacks_a_term(cost) && (cost.has_terms() || priced.is_some());
+        if is_whole { total } else { total.max(self.least(cost, priced.is_some(), estimate, weight)) }
+    }
+
+    /// The upstream may work on after a client hangs up, so leaving early earns no refund.
+    #[inline(never)]
+    fn least(&self, cost: &Cost, is_priced: bool, estimate: Amount, weight: Amount) -> Amount {
+        let mut properties = cost.properties.iter().zip(&self.properties);
+        let lost_trailer =
+            properties.any(|(term, found)| found.is_none() && term.name.starts_with("response.trailers."));
+        let has_nothing = self.found() == 0 && (!is_priced || cost.otherwise.is_some());
+        if self.answered && !self.is_cut && !lost_trailer && !has_nothing {
+            return Amount::ZERO;
+        }
+        let otherwise = cost.otherwise.and_then(|rates| self.priced(rates)).unwrap_or_default();
+        estimate.max(otherwise.min(Amount::MAX).times(weight))
+    }
+
+    #[inline(always)]
+    fn priced(&self, Rates { per_second, per_mib }: Rates) -> Option<Amount> {
         let priced =
             |price: Option<Amount>, count: Option<u64>, per: u64| Some(Amount(mul_div_up(price?.0, count?, per)));
-        let time = priced(cost.per_second, self.upstream_time.map(|time| time.0), Span::SECOND.0);
-        let parts = [self.header, self.property, time, priced(cost.per_mib, self.bytes, MIB)];
-        let total = parts.into_iter().flatten().reduce(|sum, part| sum + part)?.min(Amount::MAX);
-        // The upstream may work on after a client hangs up, so leaving early earns no refund.
-        let trailer_lost = self.property.is_none()
-            && cost.property.as_ref().is_some_and(|path| path.starts_with("response.trailers."));
-        Some(if self.answered && !trailer_lost { total } else { total.max(cost.estimate) })
+        match (
+            priced(per_second, self.upstream_time.map(|time| time.0), Span::SECOND.0),
+            priced(per_mib, self.bytes, MIB),
+        ) {
+            (Some(time), Some(bytes)) => Some(time + bytes),
+            (time, bytes) => time.or(bytes),
+        }
     }
 }

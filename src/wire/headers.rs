@@ -81,7 +81,7 @@ pub(super) fn retry_after(policy: &Policy, ticket: &Ticket, now: Time) -> Option
 #[inline(always)]
 fn tightest<'a>(shown: impl Iterator<Item = Shown<'a>>) -> Option<Shown<'a>> {
     let rank = |Shown { limit, charge, standing }: &Shown<'_>| {
-        let each = limit.cost.estimate.times(charge.claim.weight);
+        let each = charge.claim.estimate(limit.cost.estimate);
         let each = if each == Amount::ZERO { Amount::ONE } else { each };
         (charge.outcome != Outcome::Refused, standing.remaining.0 / each.0, Reverse(standing.next_at))
     };

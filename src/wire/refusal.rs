@@ -4,10 +4,11 @@ use serde_json::json;
 
 use super::headers::{retry_after, write_headers};
 use super::reply::{GRPC_PERMISSION_DENIED, GRPC_RESOURCE_EXHAUSTED, Reply, problem};
+use super::retry::tell_grpc;
 use super::shown::{HeaderMap, enforced, timestamp};
 use crate::classify::Rejection;
 use crate::engine::{Charge, Outcome, Ticket};
-use crate::policy::{Dialect, Limit, Policy, Response};
+use crate::policy::{Dialect, Limit, Policy, Response, fill};
 use crate::units::Now;
 
 const REFUSED: &str = "tidegate_refused";
@@ -20,8 +21,8 @@ pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
         enforced(policy, ticket).filter(|it| it.1.outcome == Outcome::Refused).collect();
     let longest = refusing.iter().max_by_key(|(_, charge)| charge.retry_at);
     let label = longest.map_or("", |(limit, _)| &limit.label);
+    let seconds = retry_after(policy, ticket, now.steady).unwrap_or(1);
     let message = || {
-        let seconds = retry_after(policy, ticket, now.steady).unwrap_or(1);
         match longest.and_then(|(limit, _)| limit.kind.upstream()) {
             // PyGithub knows a rate limit by the start of this sentence.
             Some(_) => {
@@ -31,7 +32,7 @@ pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
         }
     };
     let of_rule = longest.and_then(|(_, charge)| policy.rules.get(charge.claim.rule)?.response.as_ref());
-    let response = of_rule.or(policy.response.as_ref());
+    let response = longest.and_then(|(limit, _)| limit.response.as_ref()).or(of_rule).or(policy.response.as_ref());
     let status = response.and_then(|response| response.status).unwrap_or(429);
     let mut reply = match policy.dialects.first() {
         _ if response.is_some_and(|response| response.body.is_some()) => Reply::new(status, REFUSED, TEXT, Vec::new()),
@@ -42,8 +43,22 @@ pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
         Some(Dialect::AzureCompute) => azure_compute(&refusing, now),
         Some(Dialect::AzureDevops) => azure_devops(label, &policy.namespace),
     };
-    customise(&mut reply, response, GRPC_RESOURCE_EXHAUSTED);
     write_headers(policy, ticket, now, &mut reply);
+    // It keeps a calling Envoy from trying again.
+    if grpc || policy.dialects.contains(&Dialect::Envoy) {
+        reply.set("x-envoy-ratelimited", b"true");
+    }
+    let retry_at = longest.and_then(|(_, charge)| charge.retry_at).unwrap_or(now.steady);
+    if let Some(response) = response {
+        let standing = longest.and_then(|(_, charge)| charge.standing);
+        let (quota, remaining) = standing.map_or((0, 0), |it| (it.quota.floor(), it.remaining.floor()));
+        let reset = now.to_wall(standing.map_or(retry_at, |it| it.recovered_at)).seconds();
+        let [a, b, c, d] = [seconds, quota, remaining, reset].map(|number| number.to_string());
+        customise(&mut reply, response, GRPC_RESOURCE_EXHAUSTED, &[&a, &b, &c, &d, label]);
+    }
+    if grpc {
+        tell_grpc(&mut reply, retry_at - now.steady);
+    }
     reply
 }
 
@@ -69,21 +84,23 @@ pub fn rejection(policy: &Policy, rejection: &Rejection, rule: Option<usize>, gr
     } else {
         Reply::problem(status, details, &message)
     };
-    customise(&mut reply, response, GRPC_PERMISSION_DENIED);
+    response.into_iter().for_each(|response| customise(&mut reply, response, GRPC_PERMISSION_DENIED, &[]));
     reply
 }
 
-/// A gRPC caller keeps the status that says what happened.
-fn customise(reply: &mut Reply, response: Option<&Response>, grpc_status: u8) {
-    let Some(Response { status, content_type, body }) = response else { return };
+/// A gRPC caller keeps the status that says what happened. `values` are those that templates can name.
+fn customise(reply: &mut Reply, response: &Response, grpc_status: u8, values: &[&str]) {
+    let Response { status, content_type, body, is_template, headers } = response;
+    let filled = |template: &str| fill(template, values).unwrap_or_default();
     (reply.status, reply.grpc_status) = (status.unwrap_or(reply.status), grpc_status);
     if let Some(body) = body {
-        reply.body = body.clone().into();
+        reply.body = if *is_template { filled(body) } else { body.clone() }.into();
         reply.set("content-type", TEXT.as_bytes());
     }
     if let Some(content_type) = content_type {
         reply.set("content-type", content_type.as_bytes());
     }
+    headers.iter().for_each(|(name, value)| reply.put(name.clone().into(), filled(value).as_bytes()));
 }
 
 fn quota_exceeded(status: u16, refusing: &[(&Limit, &Charge)], message: &str) -> Reply {

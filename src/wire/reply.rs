@@ -1,5 +1,7 @@
 //! A response that the filter makes itself.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use super::shown::HeaderMap;
@@ -14,7 +16,7 @@ pub struct Reply {
     pub grpc_status: u8,
     /// For `%RESPONSE_CODE_DETAILS%` in access logs.
     pub details: &'static str,
-    pub headers: Vec<(&'static str, Vec<u8>)>,
+    pub headers: Vec<(Cow<'static, str>, Vec<u8>)>,
     pub body: Vec<u8>,
 }
 
@@ -28,7 +30,7 @@ impl Reply {
             429 => GRPC_RESOURCE_EXHAUSTED,
             _ => 2,
         };
-        Self { status, grpc_status, details, headers: vec![("content-type", content_type.into())], body }
+        Self { status, grpc_status, details, headers: vec![("content-type".into(), content_type.into())], body }
     }
 
     pub fn json(status: u16, details: &'static str, body: &Value) -> Self {
@@ -48,12 +50,19 @@ impl Reply {
         self.set(name, value.as_bytes());
         self
     }
+
+    /// Replaces every value of a header.
+    pub(super) fn put(&mut self, name: Cow<'static, str>, value: &[u8]) {
+        self.remove(&name);
+        self.headers.push((name, value.into()));
+    }
 }
 
 pub(super) fn problem(status: u16, message: &str) -> Value {
     let title = match status {
         400 => "Bad Request",
         401 => "Unauthorized",
+        402 => "Payment Required",
         403 => "Forbidden",
         404 => "Not Found",
         405 => "Method Not Allowed",
@@ -71,8 +80,7 @@ impl HeaderMap for Reply {
     }
 
     fn set(&mut self, name: &'static str, value: &[u8]) {
-        self.remove(name);
-        self.headers.push((name, value.into()));
+        self.put(name.into(), value);
     }
 
     fn remove(&mut self, name: &str) {

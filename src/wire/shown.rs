@@ -32,7 +32,7 @@ pub(super) fn shown<'a>(policy: &'a Policy, ticket: &'a Ticket) -> impl Iterator
 #[inline(always)]
 pub fn enforced<'a>(policy: &'a Policy, ticket: &'a Ticket) -> impl Iterator<Item = (&'a Limit, &'a Charge)> + Clone {
     let with_limit = |charge: &'a Charge| Some((policy.limits.get(charge.claim.limit)?, charge));
-    ticket.charges.iter().filter_map(with_limit).filter(|(limit, _)| !limit.shadow)
+    ticket.charges.iter().filter_map(with_limit).filter(|(_, charge)| !charge.claim.shadow)
 }
 
 /// A wall-clock time in RFC 3339, rounded up to the second.

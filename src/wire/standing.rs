@@ -1,27 +1,19 @@
 //! The answer at `usage_path`: a caller's own standing on each limit.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Reply;
 use crate::engine::{Charge, Outcome};
 use crate::policy::Limit;
-use crate::units::Now;
+use crate::units::{Amount, Now};
 
-pub fn standing_reply(limits: &[(&Limit, Charge)], now: Now) -> Reply {
-    let mut entries = serde_json::Map::new();
+pub fn standing_reply(limits: &[(&Limit, &Charge)], now: Now) -> Reply {
+    let mut entries = Map::new();
     for (limit, charge) in limits {
-        let reset = charge.standing.map(|it| it.recovered_at).or(charge.retry_at).unwrap_or(now.steady);
-        // A gate has no quota of its own, and nothing remaining while it is closed.
-        let remaining = charge.standing.map(|it| it.remaining.floor()).or(charge.retry_at.map(|_| 0));
-        let entry = json!({
-            "label": limit.label,
-            "limit": charge.standing.map(|it| it.quota.floor()),
-            "remaining": remaining,
-            "reset": now.to_wall(reset).seconds(),
-            "state": state(charge.outcome),
-            "message": describe(limit, charge, now),
-        });
-        entries.insert(limit.name.clone(), entry);
+        let mut entry = figures(charge, now);
+        entry.insert("label".into(), limit.label.as_str().into());
+        entry.insert("message".into(), describe(limit, charge, now).into());
+        entries.insert(limit.name.clone(), entry.into());
     }
     let worst = limits.iter().max_by_key(|(_, charge)| charge.outcome).filter(|it| it.1.outcome > Outcome::Admitted);
     let body = json!({
@@ -30,6 +22,33 @@ pub fn standing_reply(limits: &[(&Limit, Charge)], now: Now) -> Reply {
         "limits": Value::Object(entries),
     });
     Reply::json(200, "tidegate_usage", &body).with("cache-control", "no-store")
+}
+
+/// A key's `limit`, `used`, `remaining`, `reset` and `state`.
+pub fn figures(charge: &Charge, now: Now) -> Map<String, Value> {
+    let reset = charge.standing.map(|it| it.recovered_at).or(charge.retry_at).unwrap_or(now.steady);
+    // A gate has no quota of its own, and nothing remaining while it is closed.
+    let remaining = charge.standing.map(|it| it.remaining.floor()).or(charge.retry_at.map(|_| 0));
+    let mut figures = Map::new();
+    for (name, value) in [
+        ("limit", charge.standing.map(|it| it.quota.floor()).into()),
+        ("used", charge.standing.map(|it| amount(it.used)).into()),
+        ("remaining", remaining.into()),
+        ("reset", now.to_wall(reset).seconds().into()),
+        ("state", state(charge.outcome).into()),
+    ] {
+        figures.insert(name.into(), value);
+    }
+    figures
+}
+
+/// `3`, not `3.0`.
+pub fn amount(amount: Amount) -> Value {
+    if amount == Amount::whole(amount.floor()) {
+        amount.floor().into()
+    } else {
+        (amount.0 as f64 / Amount::ONE.0 as f64).into()
+    }
 }
 
 fn state(outcome: Outcome) -> &'static str {

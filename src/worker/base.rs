@@ -68,7 +68,7 @@ impl<R: Runtime> Worker<R> {
             || PolicyError { path: FieldPath::default(), cause: "Envoy's shared data cannot be written".into() };
         let (own_secret, clock) = identity::agree(&*runtime, &store).ok_or_else(unusable)?;
         let fleet = policy.fleet.as_ref().map(|fleet| identity::of_fleet(&*runtime, fleet)).transpose()?;
-        let cost_headers = policy.limits.iter().filter_map(|limit| limit.cost.header.as_ref());
+        let cost_headers = policy.limits.iter().flat_map(|limit| &limit.cost.headers).map(|term| &term.name);
         let pressure_headers = policy.limits.iter().filter_map(|limit| limit.kind.pressure()?.header.as_ref());
         let reads = |limit: &Limit| limit.cost.is_measured() || limit.kind.upstream().is_some();
         let mut worker = Self {

@@ -2,10 +2,12 @@
 //! call, and during a reply from Redis, Envoy would give it the connection that Redis has just closed.
 
 use super::base::Worker;
+use super::life::{Life, Phase};
 use super::ports::{Call, Runtime};
 use crate::classify::Headers;
 use crate::engine::News;
 use crate::events::Client;
+use crate::store::Chime;
 use crate::units::{Now, Span};
 use crate::wire;
 
@@ -29,6 +31,13 @@ impl<R: Runtime> Worker<R> {
         self.spread_event_news(now);
         self.release_due(now);
         self.set_timer();
+        self.conclude();
+    }
+
+    /// Another worker, or this one, has rung this worker's bell.
+    pub fn on_bell(&mut self, chime: Chime) {
+        let now = self.now();
+        self.engine.rung(chime, now).into_iter().for_each(|id| self.revisit(id, now));
         self.conclude();
     }
 
@@ -92,7 +101,8 @@ impl<R: Runtime> Worker<R> {
         for news in news {
             match news {
                 News::GateClosed(claim) => self.reporter.list_gate(&claim, now.steady),
-                News::Answered(id, answer) => match self.lives.get_mut(id) {
+                News::Answered(id, answer) => match self.lives.get_mut(id).map(|life| &mut **life) {
+                    Some(&mut Life { phase: Phase::Looking(question), .. }) => self.seen(id, question, answer, now),
                     Some(life) => self.engine.deliver(&mut life.ticket, answer),
                     None => self.engine.forsake(answer.unwrap_or_default()),
                 },

@@ -27,7 +27,7 @@ impl<R: Runtime> Worker<R> {
                 return;
             };
             let gate = self.policy.limit_named(&queue.limit).filter(|(_, limit)| limit.kind.upstream().is_some());
-            let claim = gate.map(|(index, _)| Claim::of_key(index, queue.key));
+            let claim = gate.map(|gate| Claim::by_id(gate, queue.key));
             let mut delivery = Delivery { queue, id: event.id, attempts: event.attempts + 1, claim };
             match self.deliver(&mut delivery, event, now) {
                 Ok(token) => self.events.as_mut().map_or((), |events| events.deliveries.push((token, delivery))),

@@ -38,7 +38,7 @@ impl<R: Runtime> Worker<R> {
         for (index, charge) in ticket.charges.iter_mut().enumerate() {
             let Some(limit) = self.policy.limits.get(charge.claim.limit) else { continue };
             match limit.defer.as_ref().filter(|defer| defer.methods.iter().any(|own| own.as_bytes() == method)) {
-                Some(_) if limit.shadow => charge.can_keep = true,
+                Some(_) if charge.claim.shadow => charge.can_keep = true,
                 Some(defer) => first = first.or(Some((index, defer.max_body))),
                 None => {}
             }
@@ -97,7 +97,7 @@ impl<R: Runtime> Worker<R> {
                 add(event);
                 if event.is_bound { BodyFlow::Drop } else { BodyFlow::Hold }
             }
-            (Phase::Inquiring(_), _) => BodyFlow::Drop,
+            (Phase::Inquiring(_) | Phase::Looking(_), _) => BodyFlow::Drop,
             _ => BodyFlow::Continue,
         };
         let now = self.now();

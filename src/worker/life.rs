@@ -3,7 +3,7 @@
 use crate::classify::Claim;
 use crate::engine::Ticket;
 use crate::events::{Draft, EventId, Held, Queue};
-use crate::report::Inquiry;
+use crate::report::{Inquiry, Question};
 use crate::units::Span;
 use crate::wire::{Measurement, Unkept};
 
@@ -28,6 +28,8 @@ pub(super) enum Phase {
     Kept,
     /// It is for the status page, which has had to ask the store.
     Inquiring(Inquiry),
+    /// It asks about the keys in its ticket, and the fleet's store has been asked for them.
+    Looking(Question),
     #[default]
     Sent,
     /// With the charges, by index, that are settled when the response ends.

@@ -12,6 +12,7 @@ mod request;
 mod response;
 mod signals;
 mod state;
+mod unjudged;
 
 pub use base::Worker;
 pub use by_id::ById;

@@ -5,13 +5,13 @@ use super::life::{Life, Phase};
 use super::ports::{Flow, Runtime, Stream};
 use super::state::wants_state;
 use crate::classify::attribute::Attribute;
-use crate::classify::{Attributes, Claim, Classifier, Headers, Rejection, Request};
+use crate::classify::{Attributes, Classifier, Headers, Request};
 use crate::engine::{Charge, Outcome, Ticket, Verdict};
 use crate::policy::{Limit, Policy};
-use crate::report::{Served, mail_address};
+use crate::report::mail_address;
 use crate::room::Visitor;
 use crate::units::{Now, Span, StreamId};
-use crate::wire::{self, Reply};
+use crate::wire;
 
 /// What a body of unknown length counts for in the waiting room.
 const UNKNOWN_LENGTH: u64 = 1 << 20;
@@ -74,47 +74,6 @@ impl<R: Runtime> Worker<R> {
         flow
     }
 
-    /// Answers a request for one of our own paths, or one that is turned away unjudged. Says whether it did.
-    #[inline(never)]
-    fn answer_unjudged<'a>(
-        &mut self,
-        stream: &R::Stream,
-        policy: &Policy,
-        classifier: &'a Classifier,
-        request: &Request<'a>,
-    ) -> bool {
-        let asks_standing = policy.usage_path.as_ref().is_some_and(|path| path.matches(request.path()));
-        let reply = if let Some((status, route)) =
-            policy.status.as_ref().and_then(|it| Some((it, it.route(request.path())?)))
-        {
-            let now = self.now();
-            let (reply, order) = match self.reporter.serve(status, route, (stream.id(), request), &mut self.engine, now)
-            {
-                Served::Now(reply, order) => (Some(reply), order),
-                Served::Later(order, inquiry) => {
-                    self.lives
-                        .insert(stream.id(), Box::new(Life { phase: Phase::Inquiring(inquiry), ..Life::default() }));
-                    (None, Some(order))
-                }
-            };
-            self.events.as_mut().zip(order).into_iter().for_each(|(events, order)| events.client.push(order, None));
-            reply
-        } else if asks_standing && self.classified.rejection != Some(Rejection::Denied) {
-            Some(self.standing(policy, classifier, request))
-        } else if let Some(rejection) = &self.classified.rejection {
-            let rule = self.classified.rules.last().copied();
-            stream.matched(&self.classified.rules);
-            self.reporter.classified(&self.classified);
-            self.record_unjudged(stream, Some(rejection), rule, false);
-            Some(wire::rejection(policy, rejection, rule, is_grpc(request)))
-        } else {
-            return false;
-        };
-        reply.iter().for_each(|reply| stream.reply(reply));
-        self.conclude();
-        true
-    }
-
     /// Whether the request continues the stream that has just ended unanswered. If not, that is forgotten.
     #[cold]
     fn is_redirected(&mut self, stream: &R::Stream, request: &Request<'_>) -> bool {
@@ -130,12 +89,6 @@ impl<R: Runtime> Worker<R> {
             life.earlier_legs = earlier.earlier_legs + (now.steady - earlier.ticket.decided.steady);
             life.ticket.inherit(earlier.ticket);
         }
-    }
-
-    fn standing<'a>(&mut self, policy: &Policy, classifier: &'a Classifier, request: &Request<'a>) -> Reply {
-        let now = self.now();
-        let inspect = |claim: Claim| Some((policy.limits.get(claim.limit)?, self.engine.inspect(claim, now)));
-        wire::standing_reply(&classifier.carried(request).into_iter().filter_map(inspect).collect::<Vec<_>>(), now)
     }
 
     /// Asks again about a stream that is waiting.

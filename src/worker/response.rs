@@ -3,11 +3,11 @@
 use super::base::Worker;
 use super::life::{Life, Phase, Step};
 use super::ports::{Flow, Runtime, Stream};
-use super::signals::status;
+use super::signals::{from_upstream, status};
 use crate::classify::attribute::{self, Attribute};
 use crate::engine::{Charge, Stake};
 use crate::policy::Limit;
-use crate::report::PolicyStat;
+use crate::report::{LimitStat, PolicyStat};
 use crate::units::{Amount, Now, Span, Time};
 use crate::wire::{self, HeaderMap, Measurement};
 
@@ -77,25 +77,33 @@ impl<R: Runtime> Worker<R> {
             if !(limit.cost.is_measured() && charge.is_paid()) {
                 continue;
             }
-            let mut measurement = Measurement { answered: true, ..Measurement::default() };
-            measurement.header =
-                limit.cost.header.as_ref().and_then(|name| Amount::parse(&stream.response_header(name)?));
+            let mut measurement = Measurement::default();
+            measurement.answered = true;
+            measurement.read_headers(&limit.cost, |name| Amount::parse(&stream.response_header(name)?));
             if !limit.cost.statuses.is_empty() {
                 measurement.status = status(stream.response_header(":status").as_deref());
             }
             if limit.cost.runs_to_the_end() && !measurement.is_free(&limit.cost) {
                 measurement.upstream_time = Some(worked(charge, upstream_time, life.earlier_legs));
-                measurement.property = property(stream, limit);
-                charge.so_far = weighted(limit, charge, &measurement);
+                read_properties(stream, limit, &mut measurement);
+                charge.so_far = Some(measurement.total(&limit.cost, charge.cost, charge.claim.weight));
                 measuring.push((index, measurement));
-            } else if let Some(cost) = weighted(limit, charge, &measurement) {
-                self.engine.settle(charge, cost, now);
+            } else {
+                self.settle(limit, charge, &measurement, now);
             }
         }
         if self.has_state(life) {
             self.record_cost(stream, life);
         }
         self.conclude();
+    }
+
+    #[inline(always)]
+    fn settle(&mut self, limit: &Limit, charge: &mut Charge, measurement: &Measurement, now: Now) {
+        if measurement.is_unmeasured(&limit.cost) {
+            self.reporter.stats.count(charge.claim.limit, LimitStat::Unmeasured);
+        }
+        self.engine.settle(charge, measurement.total(&limit.cost, charge.cost, charge.claim.weight), now);
     }
 
     /// Trailers can be read only now.
@@ -108,7 +116,7 @@ impl<R: Runtime> Worker<R> {
             for (index, measurement) in measuring {
                 let limit =
                     life.ticket.charges.get(*index).and_then(|charge| self.policy.limits.get(charge.claim.limit));
-                measurement.property = limit.and_then(|limit| property(stream, limit)).or(measurement.property);
+                limit.into_iter().for_each(|limit| read_properties(stream, limit, measurement));
             }
             self.read_trailing_signals(stream, &mut life);
         }
@@ -116,14 +124,14 @@ impl<R: Runtime> Worker<R> {
         self.conclude();
     }
 
-    /// Must be called for every stream, however it ended.
+    /// Must be called once for every stream, however it ended. Before its access log is written, that gets the final cost.
     #[inline(always)]
     pub fn on_done(&mut self, stream: &R::Stream) {
         self.unanswered = None;
         let Some(life) = self.lives.remove(stream.id()) else { return };
         let is_held = |charge: &Charge| matches!(charge.stake, Stake::InFlight | Stake::Probe);
         match &life.phase {
-            Phase::Waiting { .. } | Phase::Kept | Phase::Inquiring(_) => self.abandon(life),
+            Phase::Waiting { .. } | Phase::Kept | Phase::Inquiring(_) | Phase::Looking(_) => self.abandon(life),
             Phase::Answered { measuring } if measuring.is_empty() && !life.ticket.charges.iter().any(is_held) => {
                 self.retire(life)
             }
@@ -162,15 +170,21 @@ impl<R: Runtime> Worker<R> {
             Phase::Answered { measuring } => std::mem::take(measuring),
             _ => (0..life.ticket.charges.len()).map(|index| (index, Measurement::default())).collect(),
         };
+        let mut is_settled = false;
         for (index, mut measurement) in measuring {
             let Some(charge) = life.ticket.charges.get_mut(index).filter(|charge| charge.is_paid()) else { continue };
-            let Some(limit) = policy.limits.get(charge.claim.limit) else { continue };
+            let Some(limit) = policy.limits.get(charge.claim.limit).filter(|it| it.cost.is_measured()) else {
+                continue;
+            };
             measurement.upstream_time = Some(worked(charge, upstream_time, life.earlier_legs));
-            measurement.property = property(stream, limit).or(measurement.property);
-            measurement.bytes = limit.cost.per_mib.and_then(|_| bytes(stream));
-            if let Some(cost) = weighted(limit, charge, &measurement) {
-                self.engine.settle(charge, cost, now);
-            }
+            read_properties(stream, limit, &mut measurement);
+            measurement.bytes = limit.cost.needs_bytes().then(|| bytes(stream)).flatten();
+            measurement.is_cut = measurement.lacks_a_term(&limit.cost) && !from_upstream(stream);
+            self.settle(limit, charge, &measurement, now);
+            is_settled = true;
+        }
+        if is_settled && self.has_state(&life) {
+            self.record_cost(stream, &life);
         }
         self.engine.finish(&mut life.ticket, true, now);
         self.update_gauges(&mut life);
@@ -188,15 +202,11 @@ fn worked(charge: &Charge, this_leg: Span, earlier_legs: Span) -> Span {
     if charge.stake == Stake::Spent { this_leg + earlier_legs } else { this_leg }
 }
 
-fn property(stream: &impl Stream, limit: &Limit) -> Option<Amount> {
-    attribute::property(stream, limit.cost.property.as_ref()?)?.amount()
+fn read_properties(stream: &impl Stream, limit: &Limit, measurement: &mut Measurement) {
+    measurement.read_properties(&limit.cost, &|name| attribute::property(stream, name)?.amount());
 }
 
 fn bytes(stream: &impl Stream) -> Option<u64> {
     let size = |which| str::from_utf8(&stream.attribute(which)?.text()?).ok()?.parse::<u64>().ok();
     [size(Attribute::RequestSize), size(Attribute::ResponseSize)].into_iter().flatten().reduce(u64::saturating_add)
-}
-
-fn weighted(limit: &Limit, charge: &Charge, measurement: &Measurement) -> Option<Amount> {
-    measurement.total(&limit.cost).map(|cost| cost.times(charge.claim.weight))
 }

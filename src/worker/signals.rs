@@ -4,7 +4,7 @@ use super::base::Worker;
 use super::life::Life;
 use super::ports::{Runtime, Stream};
 use crate::classify::attribute::Attribute;
-use crate::classify::{Attributes, header};
+use crate::classify::header;
 use crate::engine::{Charge, Stake};
 use crate::policy::{Limit, Upstream};
 use crate::units::{Now, Span};
@@ -51,9 +51,8 @@ impl<R: Runtime> Worker<R> {
         now: Now,
     ) {
         // Replies that Envoy or another filter made say nothing of the upstream.
-        let from_upstream = || stream.attribute(Attribute::CodeDetails) == Some("via_upstream".into());
         if (hold.is_some() || charge.stake == Stake::Probe)
-            && from_upstream()
+            && from_upstream(stream)
             && let Some(reset) = self.engine.signal(charge, hold, now)
         {
             self.reporter.gate_closed(limit, &charge.claim, reset, contact, now);
@@ -68,6 +67,11 @@ fn hold_in_headers(stream: &impl Stream, upstream: &Upstream, now: Now) -> Optio
         hold = status(header(headers, ":status")).and_then(|status| wire::hold(status, headers, upstream, now.wall));
     });
     hold
+}
+
+/// Whether the response is the upstream's own, and has not broken off.
+pub(super) fn from_upstream(stream: &impl Stream) -> bool {
+    stream.attribute(Attribute::CodeDetails) == Some("via_upstream".into())
 }
 
 pub(super) fn status(text: Option<&[u8]>) -> Option<u16> {

@@ -5,7 +5,7 @@ use super::life::Life;
 use super::ports::{Runtime, Stream};
 use crate::classify::{Claim, Rejection};
 use crate::engine::{Charge, Outcome, Verdict};
-use crate::policy::{FilterState, Limit, Policy};
+use crate::policy::{FilterState, Policy};
 use crate::report::outcome_stat;
 
 /// Each field is a host call, which is why plain requests go without by default.
@@ -67,15 +67,13 @@ impl<R: Runtime> Worker<R> {
     }
 
     /// The limit that did most to the request.
-    fn decisive<'a>(&'a self, life: &'a Life) -> Option<(&'a Limit, &'a Charge)> {
-        let charges = &life.ticket.charges;
-        let limits =
-            charges.iter().rev().filter_map(|charge| Some((self.policy.limits.get(charge.claim.limit)?, charge)));
-        limits.max_by_key(|(limit, charge)| {
+    fn decisive(life: &Life) -> Option<&Charge> {
+        life.ticket.charges.iter().rev().max_by_key(|charge| {
+            let is_enforced = !charge.claim.shadow;
             (
-                !limit.shadow && charge.outcome >= Outcome::Delayed,
+                is_enforced && charge.outcome >= Outcome::Delayed,
                 charge.outcome,
-                !limit.shadow,
+                is_enforced,
                 charge.retry_at,
                 charge.due,
             )
@@ -84,17 +82,16 @@ impl<R: Runtime> Worker<R> {
 
     #[inline(never)]
     pub(super) fn record_verdict(&self, stream: &R::Stream, life: &Life, verdict: Verdict) {
-        let Some((limit, charge)) = self.decisive(life) else { return };
+        let Some(charge) = Self::decisive(life) else { return };
         if life.shadow_denied.is_some() && verdict == Verdict::Go && life.ticket.held().is_none() {
             self.set_state(stream, "shadow_denied", life.shadow_denied, None);
         } else {
-            self.set_state(
-                stream,
-                outcome_stat(limit, charge.outcome).name(),
-                Some(charge.claim.rule),
-                Some(charge.claim.limit),
-            );
+            self.set_state(stream, outcome_stat(charge).name(), Some(charge.claim.rule), Some(charge.claim.limit));
         }
+        stream.set_state(
+            "key",
+            charge.claim.shown.as_deref().map_or_else(|| charge.claim.key.id(), String::from).as_bytes(),
+        );
         if let Some(held) = life.ticket.held() {
             stream.set_state("delay", held.decimal_seconds().to_string().as_bytes());
         }
@@ -110,7 +107,7 @@ impl<R: Runtime> Worker<R> {
 
     #[inline(never)]
     pub(super) fn record_cost(&self, stream: &R::Stream, life: &Life) {
-        if let Some((_, charge)) = self.decisive(life) {
+        if let Some(charge) = Self::decisive(life) {
             stream.set_state("cost", charge.taken().to_string().as_bytes());
         }
     }

@@ -150,8 +150,7 @@ fn buckets_agree_on_random_histories() {
             let model @ Model { bucket, tokens, .. } = &models[index];
             huge += u32::from(u128::from(tokens.spent.0) * u128::from(bucket.step.0) > 1 << 64);
             if *tokens != before {
-                let until_full =
-                    (tokens.level(bucket, now).time_of(bucket, now, Amount::ZERO) - time).min(LONGEST_LIFE);
+                let until_full = (tokens.level(bucket, now).full_at(bucket, now) - time).min(LONGEST_LIFE);
                 let life = server.life(&model.operation(Action::Reset)) + Span(started.elapsed().as_micros() as u64);
                 assert!(life >= until_full + GRACE, "{context}: the key expires before the bucket is full");
             }

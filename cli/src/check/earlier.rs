@@ -27,8 +27,10 @@ enum Pattern<'a> {
     Any(Subject),
     Value(Subject, &'a [u8]),
     Network(Subject, IpNet),
-    /// These three are a template with one more segment.
+    Matcher(Subject, &'a [u8]),
+    /// These four are a template with one more segment.
     Literal(Term, &'a [u8]),
+    Part(Term, &'a [u8], &'a [u8]),
     One(Term),
     Rest(Term),
 }
@@ -51,11 +53,15 @@ pub(super) struct Earlier<'a> {
 
 impl<'a> Earlier<'a> {
     pub fn add(&mut self, rule: usize, alternative: &'a Alternative) {
+        if alternative.conditions.iter().any(|condition| condition.negated) {
+            return;
+        }
         let mut offers = Vec::new();
         for (subject, condition) in self.conditions(alternative) {
             let values = condition.values.iter().map(|value| Pattern::Value(subject, value));
             let networks = condition.networks.iter().map(|network| Pattern::Network(subject, *network));
-            let patterns = values.chain(networks).chain(condition.any.then_some(Pattern::Any(subject)));
+            let matchers = condition.patterns.iter().map(|spelling| Pattern::Matcher(subject, spelling));
+            let patterns = values.chain(networks).chain(matchers).chain(condition.any.then_some(Pattern::Any(subject)));
             offers.push((subject, patterns.map(|pattern| self.term(pattern)).collect::<Vec<_>>()));
         }
         let paths = match &alternative.paths {
@@ -79,8 +85,9 @@ impl<'a> Earlier<'a> {
         let every_path = [Template(vec![Segment::Rest(String::new())])];
         let templates = later.paths.as_deref().unwrap_or(&every_path);
         let conditions = self.conditions(later);
-        let mut asks: Vec<Ask> =
-            conditions.iter().map(|(subject, it)| (*subject, self.covering(*subject, it))).collect();
+        // Leaving a condition out only asks for a wider cover.
+        let known = conditions.iter().filter(|(_, it)| !it.negated && it.templates.is_empty());
+        let mut asks: Vec<Ask> = known.map(|(subject, it)| (*subject, self.covering(*subject, it))).collect();
         asks.push((PATH, templates.iter().map(|template| self.covering_path(template)).collect()));
         asks.sort_by_key(|(subject, _)| *subject);
         // A cover has a term for every value of a field, so any one value leads to it.
@@ -115,6 +122,7 @@ impl<'a> Earlier<'a> {
     fn template(&mut self, template: &'a Template) -> Term {
         template.0.iter().fold(ROOT, |start, segment| match segment {
             Segment::Literal(text) => self.term(Pattern::Literal(start, text)),
+            Segment::Part { before, after, .. } => self.term(Pattern::Part(start, before, after)),
             Segment::One(_) => self.term(Pattern::One(start)),
             Segment::Rest(_) => self.term(Pattern::Rest(start)),
         })
@@ -138,7 +146,9 @@ impl<'a> Earlier<'a> {
             let around = std::iter::successors(Some(*network), IpNet::supernet);
             self.known(around.map(|outer| Pattern::Network(subject, outer)).chain(any()))
         });
-        values.chain(networks).collect()
+        let matchers =
+            condition.patterns.iter().map(|it| self.known([Pattern::Matcher(subject, it), Pattern::Any(subject)]));
+        values.chain(networks).chain(matchers).collect()
     }
 
     fn covering_path(&self, template: &Template) -> Vec<Term> {
@@ -149,6 +159,9 @@ impl<'a> Earlier<'a> {
             starts = match segment {
                 Segment::Literal(text) => {
                     self.known(starts.iter().map(|start| Pattern::Literal(*start, text)).chain(wild))
+                }
+                Segment::Part { before, after, .. } => {
+                    self.known(starts.iter().map(|start| Pattern::Part(*start, before, after)).chain(wild))
                 }
                 Segment::One(_) => self.known(wild),
                 Segment::Rest(_) => return found,

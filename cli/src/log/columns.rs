@@ -198,6 +198,7 @@ impl Columns {
             Source::Method | Source::Path | Source::Capture(_) => return,
             Source::Ip => attribute(Attribute::SourceAddress.into()),
             Source::Jwt(claim) => attribute(Property::claim(&policy.jwt_metadata_key, claim)),
+            Source::Credential => vec![self.header("authorization")],
             Source::Peer => attribute(Attribute::PeerUri.into()),
             Source::Route => attribute(Attribute::RouteName.into()),
             Source::Property(path) => attribute(Property::dotted(path)),
@@ -216,22 +217,24 @@ impl Columns {
     fn add_response(&mut self, limit: &Limit) {
         let (cost, is_gate) = (&limit.cost, matches!(limit.kind, Kind::Upstream(_)));
         let pressure = if let Kind::Usage(usage) = &limit.kind { usage.pressure.as_ref() } else { None };
-        for name in cost.header.iter().chain(pressure.and_then(|pressure| pressure.header.as_ref())) {
+        for name in
+            cost.headers.iter().map(|term| &term.name).chain(pressure.and_then(|pressure| pressure.header.as_ref()))
+        {
             let column = self.response_header(name);
             self.need(&format!("response:{name}"), &[column]);
         }
-        if let Some(path) = &cost.property {
+        for path in cost.properties.iter().map(|term| &term.name) {
             let name = format!("property:{path}");
             let column = self.feed(&name, Target::ResponseAttribute(Property::dotted(path)));
             self.need(&name, &[column]);
         }
-        if cost.per_mib.is_some() {
+        if cost.needs_bytes() {
             for (name, path) in [("bytes_received", Attribute::RequestSize), ("bytes_sent", Attribute::ResponseSize)] {
                 let column = self.feed(name, Target::ResponseAttribute(path.into()));
                 self.need(name, &[column]);
             }
         }
-        if cost.per_second.is_some() || matches!(limit.kind, Kind::Concurrency { .. }) {
+        if cost.needs_time() || matches!(limit.kind, Kind::Concurrency { .. }) {
             self.need("duration", &[DURATION]);
         }
         if is_gate || !cost.statuses.is_empty() {

@@ -26,10 +26,10 @@ pub enum Stored {
 fn split(gate: &mut Limit, methods: &[String]) -> Limit {
     let mut values: Vec<_> = methods.iter().map(|method| method.as_bytes().to_vec()).collect();
     values.sort_unstable();
-    let condition = Condition { source: Source::Method, any: false, values, networks: Vec::new() };
+    let condition = Condition::one_of(Source::Method, values);
     let narrow = |alternative: &mut Alternative| alternative.conditions.insert(0, condition.clone());
-    let everything = |kind| Override { when: vec![Alternative::default()], kind };
-    let mut twin = Limit { shadow: true, ..gate.clone() };
+    let everything = |kind| Override { when: vec![Alternative::default()], kind, readings: Default::default() };
+    let mut twin = gate.clone().in_shadow();
     twin.overrides.push(everything(Some(gate.kind.clone())));
     twin.overrides.iter_mut().flat_map(|entry| &mut entry.when).for_each(narrow);
     twin.overrides.push(everything(None));

@@ -142,11 +142,11 @@ impl<'a> Tally<'a> {
     fn add_charges(&mut self, ticket: &Ticket, verdict: Verdict, time: Time, played: &Played) {
         let (mut enforced, mut shadow) = (Outcome::Admitted, Outcome::Admitted);
         for charge in &ticket.charges {
-            let (index, limit) = (charge.claim.limit, &self.policy.limits[charge.claim.limit]);
-            if verdict != Verdict::Go && (limit.shadow || charge.outcome != Outcome::Refused) {
+            let (index, is_shadow) = (charge.claim.limit, charge.claim.shadow);
+            if verdict != Verdict::Go && (is_shadow || charge.outcome != Outcome::Refused) {
                 continue;
             }
-            let worst = if limit.shadow { &mut shadow } else { &mut enforced };
+            let worst = if is_shadow { &mut shadow } else { &mut enforced };
             *worst = charge.outcome.max(*worst);
             let kind =
                 usize::from(charge.outcome >= Outcome::Delayed) + usize::from(charge.outcome == Outcome::Refused);
@@ -168,20 +168,15 @@ fn demand(limit: &Limit, charge: &Charge, time: Time, entry: &Entry, columns: &C
     let measured = || {
         let value = |wanted: Target| Amount::parse(entry.values(columns).find(|(target, _)| **target == wanted)?.1);
         let attribute = |name: &str| value(Target::ResponseAttribute(Property::dotted(name)));
-        let measurement = Measurement {
-            answered: entry.status != 0,
-            status: Some(entry.status).filter(|status| *status != 0),
-            header: limit.cost.header.clone().and_then(|name| value(Target::ResponseHeader(name))),
-            property: limit.cost.property.as_deref().and_then(attribute),
-            upstream_time: Some(entry.upstream_time),
-            bytes: ["request.size", "response.size"]
-                .into_iter()
-                .filter_map(attribute)
-                .map(Amount::floor)
-                .reduce(|a, b| a + b),
-        };
-        Some(measurement.total(&limit.cost)?.times(claim.weight))
+        let mut measurement = Measurement::default();
+        (measurement.answered, measurement.status) = (entry.status != 0, Some(entry.status).filter(|it| *it != 0));
+        measurement.upstream_time = Some(entry.upstream_time);
+        let sizes = ["request.size", "response.size"].into_iter().filter_map(attribute);
+        measurement.bytes = sizes.map(Amount::floor).reduce(|a, b| a + b);
+        measurement.read_headers(&limit.cost, |name| value(Target::ResponseHeader(name.into())));
+        measurement.read_properties(&limit.cost, &attribute);
+        measurement.total(&limit.cost, estimate, claim.weight)
     };
-    let cost = limit.cost.is_measured().then(measured).flatten().unwrap_or(estimate);
+    let cost = if limit.cost.is_measured() { measured() } else { estimate };
     Some(Demand { bucket: (claim.limit, claim.variant), numbers, key: claim.key, time, estimate, cost })
 }

@@ -18,7 +18,7 @@ fn bucket(capacity: u64, every: Span) -> Bucket {
 fn after(bucket: &Bucket, requests: u64, [wanted, granted, spent]: [u64; 3]) -> Lease {
     let [requests, wanted, granted, spent] = [requests, wanted, granted, spent].map(Amount::whole);
     let mut lease = Lease::default().answered(bucket, requests, wanted, granted, T);
-    (lease.mirror, lease.synced) = (Tokens { spent, at: T, round: 0 }, T);
+    (lease.mirror, lease.synced) = (Tokens { spent, at: T, ..Tokens::default() }, T);
     lease
 }
 

@@ -2,12 +2,14 @@
 
 use serde_json::Value;
 
-use super::read::{self, Named, Read};
-use super::scalars::{Count, Duration, Either, Number, Text};
+use super::read::{self, Read};
+use super::response::Response;
+use super::scalars::{Count, Duration, Either, Number, Period, Text};
+use super::wanted::Match;
 use crate::policy::error::Checked;
 
-/// Alternatives. Each maps sources to a value or a list of values, and all its entries must hold.
-pub type Match = Vec<Named<Either<Text, Vec<Text>>>>;
+/// A number that is written in the policy, or read from each request.
+pub type Variable<T = Number> = Either<T, Reading>;
 
 maps! {
     /// A limit has exactly one of `bucket`, `usage`, `upstream` and `concurrency`.
@@ -18,12 +20,16 @@ maps! {
         key: Option<Vec<Text>>,
         /// Default: the policy's mode.
         mode: Option<Mode>,
+        /// The share of keys that is enforced, from 0 to 100. The rest are in shadow mode. Default: the policy's.
+        enforce_percent: Option<Number>,
         /// With false, this limit adds no header but Retry-After.
         headers: Option<bool>,
         /// Default: `shared`.
         on_missing_key: Option<OnMissingKey>,
         /// Ignores case and outer spaces in the key.
         fold_case: Option<bool>,
+        /// In a part `a | b`, one value is one key whichever source held it.
+        merge_sources: Option<bool>,
         /// Default: the policy's.
         ipv6_prefix: Option<Count>,
         /// Bounds memory. Default: 100000.
@@ -34,6 +40,12 @@ maps! {
         scope: Option<Scope>,
         /// What a request costs, for a bucket or usage. A number is short for `estimate`.
         cost: Option<Either<Number, Cost>>,
+        /// Keeps a list of the heaviest keys, for a bucket or usage.
+        top: Option<bool>,
+        /// Shuts out a key that a bucket or usage limit keeps refusing.
+        ban: Option<Ban>,
+        /// Replaces this limit's refusal. It wins over the rule's and the policy's.
+        response: Option<Response>,
         /// The first that matches replaces the numbers that it names.
         overrides: Option<Vec<Override>>,
         bucket: Option<Bucket>,
@@ -55,23 +67,49 @@ maps! {
 
     /// A token bucket. `capacity` and `every` are required, except in an override.
     Bucket {
-        /// The tokens in a full bucket.
-        capacity: Option<Number>,
+        /// The tokens in a full bucket. With 0, every request is refused.
+        capacity: Option<Variable>,
         /// The tokens gained per `every`. Default: the capacity.
-        refill: Option<Number>,
-        every: Option<Duration>,
+        refill: Option<Variable>,
+        /// A duration, or calendar months such as `1mo`, which need `align`.
+        every: Option<Period>,
         /// Refills in whole steps, timed from the request that first took from the full bucket.
         stepped: Option<bool>,
-        /// Refills in whole steps, timed by the clock.
-        align: Option<Align>,
+        /// Refills in whole steps, timed by the clock or by each key's own cycle.
+        align: Option<Either<Align, CycleStart>>,
+        /// How far measured costs can take a key past its capacity. Default: the capacity.
+        max_debt: Option<Number>,
         /// How long a request may wait for its tokens. Default: 0s.
         max_wait: Option<Duration>,
+    }
+
+    /// Where a key's cycle is read.
+    CycleStart {
+        /// A source with a Unix time or an RFC 3339 time at which one of the key's periods began.
+        from: Text,
+    }
+
+    /// A number that is read from each request.
+    Reading {
+        /// A source, such as `jwt:quota`.
+        from: Text,
+        /// For a request that has no readable value.
+        default: Number,
+        /// A larger value counts as this.
+        max: Option<Number>,
+    }
+
+    /// `after` refusals of a key `within` this time shut it out `for` that time.
+    Ban {
+        after: Count,
+        within: Duration,
+        r#for: Duration,
     }
 
     /// Consumption in a sliding window. `limit` and `window` are required, except in an override.
     Usage {
         /// Where delays begin.
-        limit: Option<Number>,
+        limit: Option<Variable>,
         window: Option<Duration>,
         /// Where Retry-After begins. Default: 80% of the limit.
         warn_at: Option<Number>,
@@ -134,25 +172,49 @@ maps! {
         max_attempts: Option<Count>,
     }
 
-    /// Requests in flight.
+    /// Requests in flight. `max` is required, except in an override.
     Concurrency {
-        max: Count,
+        max: Option<Variable<Count>>,
+        /// How long a request may wait for a slot. Default: 0s.
+        max_wait: Option<Duration>,
+        /// The parts of a key for those who share the slots. Default: the oldest waiter is next.
+        share: Option<Vec<Text>>,
+        /// A share with twice the weight gets twice the slots. Default: 1.
+        weight: Option<Variable>,
     }
 
     /// An estimate, and the measurements whose sum replaces it.
     Cost {
         /// Charged on arrival. Default: 1.
-        estimate: Option<Number>,
+        estimate: Option<Variable>,
         /// A response header that holds the cost. The client never sees it.
         header: Option<Text>,
         /// An Envoy attribute that holds the cost, such as `response.trailers.x-cost`.
         property: Option<Text>,
+        /// More headers and attributes that hold parts of the cost.
+        sum: Option<Vec<Term>>,
+        /// What to go by when the cost could not be measured. The estimate is the least that is charged.
+        otherwise: Option<Rates>,
         /// The cost of a second of upstream time.
         per_second: Option<Number>,
         /// The cost of a MiB of body, either way.
         per_mib: Option<Number>,
         /// Any other status costs nothing.
         statuses: Option<Vec<Count>>,
+    }
+
+    /// A part of a cost, in exactly one of `header` and `property`.
+    Term {
+        header: Option<Text>,
+        property: Option<Text>,
+        /// What to multiply it by. Default: 1.
+        times: Option<Number>,
+    }
+
+    /// The costs of a second of upstream time, and of a MiB of body.
+    Rates {
+        per_second: Option<Number>,
+        per_mib: Option<Number>,
     }
 }
 

@@ -8,12 +8,16 @@ use super::error::Checked;
 mod declare;
 mod limit;
 mod read;
+mod response;
 mod scalars;
+mod wanted;
 
 pub use limit::*;
 pub use read::Named;
 pub(super) use read::Read;
+pub use response::Response;
 pub use scalars::*;
+pub use wanted::{Match, Matcher, Wanted};
 
 maps! {
     /// A Tidegate policy.
@@ -22,6 +26,8 @@ maps! {
         namespace: Option<Text>,
         /// Default: `enforce`.
         mode: Option<Mode>,
+        /// The share of each limit's keys that is enforced, from 0 to 100. The rest are in shadow mode. Default: 100.
+        enforce_percent: Option<Number>,
         /// The headers to send. The first dialect also picks a refusal's body. Default: `[x-ratelimit]`.
         dialects: Option<Vec<Dialect>>,
         /// The limits, by name.
@@ -93,16 +99,6 @@ maps! {
         name: Text,
         /// Default: 1.
         weight: Option<Number>,
-    }
-
-    /// A reply of your own.
-    Response {
-        /// From 200 to 599. Default: 429, or 403 for a denial.
-        status: Option<Count>,
-        /// Default: `text/plain` with a body of your own.
-        content_type: Option<Text>,
-        /// Up to 64 KiB. Default: the dialect's.
-        body: Option<Text>,
     }
 
     /// Claims come from Envoy's jwt_authn filter.

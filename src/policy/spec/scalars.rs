@@ -23,6 +23,16 @@ pub struct Count(pub u64);
 #[derive(Clone, Copy, Debug)]
 pub struct Duration(pub Span);
 
+/// A duration, or a number of calendar months.
+#[derive(Clone, Copy, Debug)]
+pub struct Period(pub Length);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    Fixed(Span),
+    Months(u8),
+}
+
 /// A field with a short form, which is a leaf, and a long one, which is a list or a map.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(untagged, inline))]
@@ -48,6 +58,13 @@ fn count(text: &str) -> Option<u64> {
 
 fn duration(text: &str) -> Option<Span> {
     Span::parse(text).filter(|span| span.0 <= 366 * Span::DAY.0)
+}
+
+fn period(text: &str) -> Option<Length> {
+    match text.trim().strip_suffix("mo") {
+        Some(months) => months.trim_end().parse().ok().filter(|months| (1..=12).contains(months)).map(Length::Months),
+        None => duration(text).map(Length::Fixed),
+    }
 }
 
 macro_rules! leaves {
@@ -79,4 +96,6 @@ leaves! {
         {"type": ["integer", "string"], "minimum": 0, "maximum": 1e10, "pattern": "^[0-9.eE+]+$"};
     Duration: "a duration of up to 366d, such as 250ms, 2.2s, 5m, 1h or 1d", duration,
         {"type": "string", "pattern": "^([0-9.]+ *[a-zA-Zµ]+ *)+$", "examples": ["250ms", "5m", "1d"]};
+    Period: "a duration of up to 366d, such as 250ms, 2.2s, 5m, 1h or 1d, or whole months from 1mo to 12mo", period,
+        {"type": "string", "pattern": "^([0-9.]+ *[a-zA-Zµ]+ *)+$", "examples": ["1m", "1d", "1mo"]};
 }

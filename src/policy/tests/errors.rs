@@ -129,7 +129,7 @@ fn wrong_numbers_are_named() {
         "bucket",
         json!({"capacity": 1, "every": "1s"}),
         json!([
-            [{"capacity": 0}, "capacity", "more than 0"],
+            [{"capacity": -1}, "capacity", "not \"-1\""],
             [{"capacity": "NaN"}, "capacity", "not \"NaN\""],
             [{"refill": 0}, "refill", "more than 0"],
             [{"refill": 0.000001}, "refill", "from 0.00001"],
@@ -258,7 +258,7 @@ fn wrong_matches_are_named() {
             [{"path": "a"}, "path", "starts with /"],
             [{"path": "/a?b=c"}, "path", "no query"],
             [{"path": "/a/*"}, "path", "a whole segment"],
-            [{"path": "/a{b}"}, "path", "a whole segment"],
+            [{"path": "/a{*b}"}, "path", "a whole segment"],
             [{"path": "/{*a}/b"}, "path", "must come last"],
             [{"path": "/{a}/{a}"}, "path", "the same name"],
             [{"path": "/{}"}, "path", "a capture's name"],

@@ -72,7 +72,7 @@ fn numbers_may_be_strings_or_doubles() {
     let plain = kind(json!({"bucket": {"capacity": 5_000_000_000_u64, "refill": 0.5, "every": "1s"}}));
     assert_eq!(kind(json!({"bucket": {"capacity": "5000000000", "refill": "0.5", "every": "1s"}})), plain);
     assert_eq!(kind(json!({"bucket": {"capacity": 5e9, "refill": "5e-1", "every": "1000ms"}})), plain);
-    assert_eq!(kind(json!({"concurrency": {"max": 12.0}})), Kind::Concurrency { max: 12 });
+    assert!(matches!(kind(json!({"concurrency": {"max": 12.0}})), Kind::Concurrency(slots) if slots.max == 12));
 }
 
 #[test]

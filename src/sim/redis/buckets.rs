@@ -2,7 +2,7 @@
 
 use super::keyspace::Keyspace;
 use crate::limit::Tokens;
-use crate::policy::{Bucket, Pace};
+use crate::policy::{Bucket, Cycle, Pace};
 use crate::units::{Amount, Now, Span, Time};
 
 /// The script names no later time, since a double could not hold it.
@@ -19,25 +19,40 @@ struct Stored<'a> {
 }
 
 impl<'a> Stored<'a> {
-    /// Gives the operation's last four numbers too.
+    /// Gives the operation's own four numbers too.
     fn load(keyspace: &Keyspace, key: &'a [u8], operation: &[i64]) -> Option<(Self, [i64; 4])> {
         let (&[_, capacity, gain, step, pace, slow_gain, slow_step], rest) = operation.split_first_chunk()?;
-        let pace = *[Pace::Continuous, Pace::Stepped, Pace::Aligned].get(pace as usize)?;
-        let bucket = Bucket::new(Amount(capacity as u64), Amount(gain as u64), Span(step as u64), pace, Span::ZERO);
+        let (own, last) = rest.split_first_chunk()?;
+        let has_cycle = pace == 3;
+        let pace = *[Pace::Continuous, Pace::Stepped, Pace::Aligned, Pace::Aligned].get(pace as usize)?;
+        let mut bucket = Bucket::new(Amount(capacity as u64), Amount(gain as u64), Span(step as u64), pace, Span::ZERO);
+        bucket.self_timed = slow_gain == 0;
+        if let &[max_debt, months, start] = last {
+            bucket.max_debt = Some(Amount(max_debt as u64));
+            bucket.cycle = has_cycle.then_some(Cycle { months: months as u8, start: Time(start as u64) });
+        }
         let [spent, at, round] = keyspace.first(key);
-        let tokens = Tokens { spent: Amount(spent), at: Time(at), round: round as u32 };
+        let full_by = keyspace.full_by(key).filter(|_| bucket.self_timed).unwrap_or(Time::NEVER);
+        let tokens = Tokens { spent: Amount(spent), at: Time(at), round: round as u32, full_by };
         let (slowest, now) = ([slow_gain as f64, slow_step as f64], Now::at(keyspace.now()));
-        Some((Self { key, bucket, slowest, tokens, now }, rest.try_into().ok()?))
+        Some((Self { key, bucket, slowest, tokens, now }, *own))
     }
 
     fn up_to_date(&self) -> Tokens {
-        self.tokens.surcharge(&self.bucket, self.now, Amount::ZERO)
+        self.tokens.level(&self.bucket, self.now).tokens
     }
 
     fn save(&self, keyspace: &mut Keyspace, tokens: Tokens) {
         let [gain, step] = self.slowest;
         let life = tokens.at.0 as f64 - self.now.steady.0 as f64 + (tokens.spent.0 as f64 / gain + 1.0) * step;
-        keyspace.save(self.key, &row(tokens), Span(life.ceil() as u64));
+        let life = if self.bucket.self_timed { tokens.full_by - self.now.steady } else { Span(life.ceil() as u64) };
+        keyspace.save(self.key, &row(tokens), life);
+    }
+
+    /// The answer for a bucket that now has `tokens`, with `more` after them.
+    fn answer(&self, keyspace: &Keyspace, tokens: Tokens, more: &[u64]) -> Vec<u64> {
+        let full_by = keyspace.full_by(self.key).filter(|_| tokens.spent > Amount::ZERO).unwrap_or_default();
+        row(tokens).into_iter().chain(more.iter().copied()).chain(self.bucket.self_timed.then_some(full_by.0)).collect()
     }
 }
 
@@ -46,7 +61,7 @@ fn row(tokens: Tokens) -> [u64; 3] {
 }
 
 /// Charges all of one request's buckets, or none. Gives a row for each.
-pub fn take(keyspace: &mut Keyspace, request: &[(&[u8], Vec<i64>)]) -> Option<Vec<Vec<u64>>> {
+pub fn take(keyspace: &mut Keyspace, request: &[(Vec<u8>, Vec<i64>)]) -> Option<Vec<Vec<u64>>> {
     let mut judged = Vec::new();
     for (key, operation) in request {
         let (it, rest) = Stored::load(keyspace, key, operation)?;
@@ -59,12 +74,12 @@ pub fn take(keyspace: &mut Keyspace, request: &[(&[u8], Vec<i64>)]) -> Option<Ve
         let (mut tokens, mut lease) = (it.up_to_date(), Amount::ZERO);
         if charged {
             lease = wanted.min(it.bucket.capacity - it.tokens.spent_at(&it.bucket, it.now) - cost);
-            tokens.spent = tokens.spent + cost + lease;
+            tokens = tokens.charged(&it.bucket, tokens.spent + cost + lease);
             if cost + lease > Amount::ZERO {
                 it.save(keyspace, tokens);
             }
         }
-        [&row(tokens)[..], &[charged.into(), fits.into(), ready.0.min(LATEST), lease.0]].concat()
+        it.answer(keyspace, tokens, &[charged.into(), fits.into(), ready.0.min(LATEST), lease.0])
     });
     Some(rows.collect())
 }
@@ -72,8 +87,10 @@ pub fn take(keyspace: &mut Keyspace, request: &[(&[u8], Vec<i64>)]) -> Option<Ve
 /// A surcharge or a refund. A negative round or waiter stands for none.
 pub fn adjust(keyspace: &mut Keyspace, key: &[u8], operation: &[i64]) -> Option<Vec<u64>> {
     let (it, [change, round, spent, at]) = Stored::load(keyspace, key, operation)?;
-    let (amount, waiter) =
-        (Amount(change.unsigned_abs()), Tokens { spent: Amount(spent as u64), at: Time(at as u64), round: 0 });
+    let (amount, waiter) = (
+        Amount(change.unsigned_abs()),
+        Tokens { spent: Amount(spent as u64), at: Time(at as u64), ..Tokens::default() },
+    );
     let changed = if change > 0 {
         Some(it.tokens.surcharge(&it.bucket, it.now, amount))
     } else if spent >= 0 && it.tokens.reserved_since(&it.bucket, it.now, waiter) {
@@ -82,5 +99,5 @@ pub fn adjust(keyspace: &mut Keyspace, key: &[u8], operation: &[i64]) -> Option<
         it.tokens.refund(&it.bucket, it.now, amount, u32::try_from(round).unwrap_or(it.up_to_date().round))
     };
     changed.into_iter().for_each(|tokens| it.save(keyspace, tokens));
-    Some(row(changed.unwrap_or(it.up_to_date())).into())
+    Some(it.answer(keyspace, changed.unwrap_or(it.up_to_date()), &[]))
 }

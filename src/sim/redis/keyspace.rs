@@ -54,6 +54,12 @@ impl Keyspace {
         std::array::from_fn(|index| self.load(key).get(index).copied().unwrap_or(0))
     }
 
+    /// When a self-timed bucket is full, as the script works that out from its key's expiry.
+    pub fn full_by(&self, key: &[u8]) -> Option<Time> {
+        let left = self.rows.get(key)?.1 - self.now.0 / 1_000;
+        Some(self.now + Span::millis(left) - Span::millis(998))
+    }
+
     pub fn save(&mut self, key: &[u8], row: &[u64], life: Span) {
         self.rows.insert(key.into(), (row.into(), self.expiry(life)));
     }

@@ -10,6 +10,9 @@ const ADJUST: i64 = 2;
 const USAGE: i64 = 3;
 const CLOSE: i64 = 4;
 const RESET: i64 = 5;
+const PEEK: i64 = 6;
+const BIND: i64 = 7;
+const SWAP: i64 = 8;
 
 const FEED_LENGTH: usize = 100_000;
 const POLL_LENGTH: usize = 250;
@@ -23,7 +26,10 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
     keyspace.save(sequence_key, &[sequence + keys.len() as u64], MINUTE);
 
     let (mut rows, mut request, mut published) = (Vec::new(), Vec::new(), Vec::new());
+    let mut moved = Moved::new();
     for (&key, operation) in names.iter().zip(operations.iter().map(|bytes| numbers(bytes))) {
+        let stored = |table| Some(moved.iter().find(|(own, _)| own.as_bytes() == table)?.1.as_bytes());
+        let key = &renamed(key, stored)?[..];
         let mut publish = |keyspace: &mut Keyspace, feed, row: &[u64], life| {
             sequence += 1;
             keyspace.save(key, row, life);
@@ -31,8 +37,8 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
             published.push(feed);
         };
         match *operation {
-            [TAKE, .., joined] => {
-                request.push((key, operation));
+            [TAKE, _, _, _, _, _, _, _, _, _, joined, ..] => {
+                request.push((key.to_vec(), operation));
                 if joined == 0 {
                     rows.extend(buckets::take(keyspace, &std::mem::take(&mut request))?);
                 }
@@ -54,6 +60,12 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
                 publish(keyspace, gate_feed, &[0], MINUTE);
                 rows.push(Vec::new());
             }
+            [PEEK] => rows.push([keyspace.load(key), &[keyspace.full_by(key).unwrap_or_default().0]].concat()),
+            [BIND, high, low] => {
+                moved.extend(bind(keyspace, key, [high as u64, low as u64]));
+                rows.push(Vec::new());
+            }
+            [SWAP, known, life, ref new @ ..] => rows.push(swap(keyspace, key, known as u64, Span(life as u64), new)),
             _ => return None,
         }
     }
@@ -65,12 +77,48 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
         let changed = keyspace.members(feed, *read_to + 1).take_while(|(score, _)| *score <= sequence);
         for (count, (score, key)) in (1..=POLL_LENGTH).zip(changed) {
             (*read_to, behind) = (*score, behind || count == POLL_LENGTH);
-            rows.extend(change(key, keyspace.load(key)));
+            let known = |table: &[u8]| {
+                let own = moved.iter().rfind(|(_, stored)| stored.as_bytes() == table).map(|(own, _)| own.as_bytes());
+                // What is left in a table that the limit has not kept is nobody's.
+                own.or_else(|| moved.iter().any(|(own, _)| own.as_bytes() == table).then_some(&[b'-'; 16]))
+            };
+            rows.extend(change(&renamed(key, known)?, keyspace.load(key)));
         }
     }
     rows.insert(0, [&[now.0][..], &read_to, &[behind.into()]].concat());
     let reply = rows.into_iter().flat_map(|row| [row.len() as u64].into_iter().chain(row));
     Some(reply.flat_map(|number| (number as f64).to_le_bytes()).collect())
+}
+
+/// Tables, each with the one that it is stored as.
+type Moved = Vec<(String, String)>;
+
+fn bind(keyspace: &mut Keyspace, key: &[u8], own: [u64; 2]) -> Option<(String, String)> {
+    let (first, renewal) =
+        if let [high, low, renewal] = *keyspace.load(key) { ([high, low], renewal) } else { (own, 0) };
+    if Time(renewal) < keyspace.now() {
+        keyspace.save(key, &[&first[..], &[(keyspace.now() + Span::DAY).0]].concat(), Span(400 * Span::DAY.0));
+    }
+    let name = |[high, low]: [u64; 2]| format!("{high:08x}{low:08x}");
+    (first != own).then(|| (name(own), name(first)))
+}
+
+/// The key with another table in its name, if `other` gives one.
+fn renamed<'k, 'o>(key: &'k [u8], other: impl Fn(&'k [u8]) -> Option<&'o [u8]>) -> Option<Vec<u8>> {
+    let (prefix, name) = key.split_at_checked(key.len().saturating_sub(32))?;
+    let (table, fingerprint) = name.split_at_checked(name.len().min(16))?;
+    Some([prefix, other(table).unwrap_or(table), fingerprint].concat())
+}
+
+fn swap(keyspace: &mut Keyspace, key: &[u8], known: u64, life: Span, new: &[i64]) -> Vec<u64> {
+    let [digest] = keyspace.first(key);
+    if digest > 0 && digest != known {
+        return keyspace.load(key).into();
+    }
+    if !new.is_empty() {
+        keyspace.save(key, &Vec::from_iter(new.iter().map(|number| *number as u64)), life);
+    }
+    keyspace.first::<1>(key).into()
 }
 
 fn numbers(bytes: &[u8]) -> Vec<i64> {

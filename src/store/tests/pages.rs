@@ -71,7 +71,7 @@ fn round_trip<R: Record + Debug + PartialEq>(record: R) {
 #[test]
 fn the_largest_record_of_each_kind_is_read_back() {
     let cells = (0..32).rev().map(|age| Cell { age, amount: Amount::MAX_STORED }).collect();
-    round_trip(Tokens { spent: Amount::MAX_STORED, at: Time::NEVER, round: 3 });
+    round_trip(Tokens { spent: Amount::MAX_STORED, at: Time::NEVER, round: 3, ..Tokens::default() });
     round_trip(Window { latest: Time(1), cells, unsent: -2 });
     round_trip(Gate { reset: Time(1), probe_until: Time(2), next_release: Time(3), open_at: Time(4) });
     round_trip(Holds([Hold { holder: 1, count: 2, until: Time(3) }].into_iter().collect()));
@@ -114,12 +114,12 @@ fn a_table_at_max_keys_does_not_overflow_and_a_flood_stays_within_its_worst_case
     assert!((0..2_000).all(|_| rig.set(random.draw(), HEAVY) == Placed::Own));
     let own = (0..8_000).filter(|_| rig.set(random.draw(), HEAVY) == Placed::Own).count();
     assert!((2_000..2_064).contains(&own), "{own}");
-    assert!(rig.memory.bytes() as u64 <= Table::<Deadline>::worst_case(2_000, 1));
+    assert!(rig.memory.bytes() as u64 <= Table::<Deadline>::worst_case(2_000, Deadline::MAX_BYTES));
 }
 
 #[test]
 fn only_a_large_tables_pages_are_padded_and_they_keep_every_key() {
-    let tokens = |key| Tokens { spent: Amount(key), at: Time(1), round: 0 };
+    let tokens = |key| Tokens { spent: Amount(key), at: Time(1), round: 0, ..Tokens::default() };
     for (max_keys, padded) in [(100_000, 0), (262_144, 1_142)] {
         let rig = Rig::new(1);
         // Fingerprints this small share the first page.

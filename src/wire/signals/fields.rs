@@ -3,6 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use crate::classify::{Headers, header};
+use crate::units::calendar::rfc3339;
 use crate::units::{Span, Time};
 
 /// A bare number of seconds from here on is a Unix time: this one is in 2001, and no wait is 31 years long.
@@ -92,18 +93,4 @@ fn seconds(seconds: f64) -> Span {
 fn http_date(text: &str) -> Option<Time> {
     let since_epoch = httpdate::parse_http_date(text).ok()?.duration_since(UNIX_EPOCH).ok()?;
     Some(Time::ZERO + Span::secs(since_epoch.as_secs()))
-}
-
-/// humantime reads only UTC, so an offset is applied here.
-fn rfc3339(text: &str) -> Option<Time> {
-    let text = text.to_ascii_uppercase();
-    let (local, offset) = text.split_at_checked(text.rfind(['Z', '+', '-']).filter(|at| *at > 10)?)?;
-    let local = humantime::parse_rfc3339_weak(local).ok()?.duration_since(UNIX_EPOCH).ok()?;
-    let local = Time(u64::try_from(local.as_micros()).ok()?);
-    if offset == "Z" {
-        return Some(local);
-    }
-    let (hours, minutes) = offset.get(1..)?.split_once(':')?;
-    let shift = Span::secs(60 * (60 * u64::from(hours.parse::<u8>().ok()?) + u64::from(minutes.parse::<u8>().ok()?)));
-    Some(if offset.starts_with('+') { local - shift } else { local + shift })
 }

@@ -79,7 +79,7 @@ fn fewest_requests_left_takes_weights_into_account() {
 fn envoy_counts_its_reset_from_now() {
     let (_, refused) = first_and_third(two_levels(json!({"dialects": ["envoy"]})));
     let expected = json!({":status": "429", "x-ratelimit-limit": "2", "x-ratelimit-remaining": "0",
-                          "x-ratelimit-reset": "30", "retry-after": "30"});
+                          "x-ratelimit-reset": "30", "retry-after": "30", "x-envoy-ratelimited": "true"});
     assert_eq!(headers(&refused), expected);
     assert_eq!(refused.reply.unwrap().body, b"local_rate_limited");
 }

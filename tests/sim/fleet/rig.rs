@@ -261,7 +261,7 @@ impl Fleet {
     pub fn operate(&mut self, proxy: usize, method: &str, route: &str) -> Value {
         let request = Request::new(method, format!("/.tidegate/{route}")).header("authorization", "Bearer token");
         let stream = self.submit(proxy, &request);
-        let reply = self.hang_up(stream).reply.unwrap();
+        let reply = self.finish(stream, &Response::new(500)).reply.unwrap();
         assert_eq!(reply.status, 200);
         serde_json::from_slice(&reply.body).unwrap()
     }

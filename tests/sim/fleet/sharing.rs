@@ -121,8 +121,10 @@ fn the_store_keeps_nothing_of_a_key_that_has_recovered() {
         let mut fleet = fleets(&with_status(one(limit.clone()))).next().unwrap();
         fleet.call(0, "/", &throttled(20).header("x-cost", "1"));
         fleet.run(1_000);
-        assert!(fleet.redis.keys().count() > 1, "{limit}");
+        assert!(fleet.redis.keys().count() > 2, "{limit}");
         fleet.run(32_000);
-        assert_eq!(Vec::from_iter(fleet.redis.keys()), [b"tidegate:1:default:sequence"], "{limit}");
+        // The name of the limit's table is no client's.
+        let kept = fleet.redis.keys().filter(|key| !key.ends_with(&[b'0'; 16]));
+        assert_eq!(Vec::from_iter(kept), [b"tidegate:1:default:sequence"], "{limit}");
     }
 }

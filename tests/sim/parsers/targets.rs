@@ -224,7 +224,9 @@ pub const REDIS: Target = Target {
             [&[table >> 32, table & 0xffff_ffff, 1, 2], state].concat()
         };
         let changes = [change("gate", &[now + 5_000_000]), change("usage", &window), change("hot", &[0])];
-        let rows = [vec![now, 1, 2, 0], window, taken.clone(), taken.clone(), taken].into_iter().chain(changes);
+        let bindings = policy.limits.iter().filter(|limit| limit.fleet).map(|_| Vec::new());
+        let results = bindings.chain([window, taken.clone(), taken.clone(), taken]);
+        let rows = [vec![now, 1, 2, 0]].into_iter().chain(results).chain(changes);
         let numbers = rows.flat_map(|row| [vec![row.len() as u64], row].concat());
         let rows = Vec::from_iter(numbers.flat_map(|number| (number as f64).to_le_bytes()));
         vec![bulk(&rows), rows, b"+OK\r\n-NOPERM this user has no permissions, to run 'eval'\r\n+OK\r\n".into()]

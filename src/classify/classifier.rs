@@ -1,0 +1,226 @@
+//! Walks a policy's rules for one request, and makes a claim on each limit that they name.
+
+use std::rc::Rc;
+
+use super::claim::Claim;
+use super::index::Index;
+use super::matcher::{self, Matched};
+use super::memo::Memo;
+use super::request::Request;
+use super::result::{Classified, Rejection, SCANNED};
+use super::{given, key, values};
+use crate::policy::{Alternative, Given, Limit, OnMissingKey, Policy, Source, Template};
+use crate::units::{Amount, Secret, sort};
+
+pub struct Classifier {
+    policy: Rc<Policy>,
+    pub(super) secret: Secret,
+    pub(super) rules: Index,
+    /// One for each limit.
+    overrides: Vec<Index>,
+    /// For each limit, the sorted names of the captures that its key and overrides read.
+    captures: Vec<Vec<Vec<u8>>>,
+}
+
+/// A limit that a matching rule names.
+#[derive(Clone, Copy)]
+pub(super) struct Named<'a> {
+    pub limit: usize,
+    pub rule: usize,
+    pub weight: Amount,
+    pub template: Option<&'a Template>,
+}
+
+impl Classifier {
+    pub fn new(policy: Rc<Policy>, secret: Secret) -> Self {
+        let rules: Vec<&[Alternative]> = policy.rules.iter().map(|rule| rule.when.as_slice()).collect();
+        let overrides =
+            |limit: &Limit| Index::new(&limit.overrides.iter().map(|it| it.when.as_slice()).collect::<Vec<_>>());
+        Self {
+            rules: Index::new(&rules),
+            overrides: policy.limits.iter().map(overrides).collect(),
+            captures: policy.limits.iter().map(captures_read).collect(),
+            secret,
+            policy,
+        }
+    }
+
+    pub fn classify(&self, request: &Request<'_>) -> Classified {
+        let mut result = Classified::default();
+        self.classify_into(request, &mut result);
+        result
+    }
+
+    /// The same, in the memory of an earlier result.
+    #[inline(always)]
+    pub fn classify_into(&self, request: &Request<'_>, result: &mut Classified) {
+        if result.has_findings() || !result.claims.is_empty() || result.tried.is_some() {
+            result.forget_all_but_rules();
+        }
+        result.rules.clear();
+        for candidate in self.rules.candidates(request).iter() {
+            let number = candidate.owner;
+            let Some(rule) = self.policy.rules.get(number).filter(|_| result.rules.last() != Some(&number)) else {
+                continue;
+            };
+            let alternative = rule.when.get(candidate.alternative);
+            let matched = alternative.and_then(|it| matcher::matches(it, candidate.fitting, request, None));
+            let Some(Matched(template)) = matched else { continue };
+            result.rules.push(number);
+            if rule.deny && self.policy.shadow {
+                // Later rules may name limits that are enforced, and this one must change nothing.
+                result.shadow_denied = true;
+                continue;
+            }
+            if rule.deny {
+                result.forget_all_but_rules();
+                result.rejection = Some(Rejection::Denied);
+                return;
+            }
+            for &(limit, weight) in &rule.limits {
+                let named = Named { limit, rule: number, weight, template };
+                if let Some(earlier) = result.claim_on(limit) {
+                    earlier.weight = earlier.weight.max(weight);
+                } else if result.tried.as_ref().is_none_or(|tried| self.is_untried(tried, named))
+                    && !self.claim(named, request, result)
+                {
+                    result.tried.get_or_insert_default();
+                }
+            }
+            if !rule.continues {
+                break;
+            }
+        }
+        if result.missing_keys.len() + result.shadow_rejected.len() > 1 {
+            result.drop_repeated_notes();
+        }
+    }
+
+    /// A claim on each enforced limit whose whole key the request carries, whatever the rules say.
+    pub fn carried(&self, request: &Request<'_>) -> Vec<Claim> {
+        let mut result = Classified::default();
+        for (limit, _) in self.policy.limits.iter().enumerate().filter(|(_, limit)| !limit.shadow) {
+            let named = Named { limit, rule: 0, weight: Amount::ONE, template: None };
+            if self.claim(named, request, &mut result) {
+                result.claims.pop_if(|claim| claim.shadow || result.missing_keys.last() == Some(&limit));
+            }
+        }
+        result.claims
+    }
+
+    /// Thousands of rules may name a limit that gives no claim. Only one that moves a capture which the
+    /// limit reads can change that.
+    #[cold]
+    fn is_untried(&self, tried: &Memo<()>, named: Named<'_>) -> bool {
+        let read = self.captures.get(named.limit).map_or(&[][..], Vec::as_slice);
+        let mut layout = Vec::new();
+        for (name, place) in named.template.into_iter().flat_map(Template::captures) {
+            if let Some(number) = values::place_in(read, name.as_bytes()) {
+                layout.extend(number.to_le_bytes().into_iter().chain(place.bytes()));
+            }
+        }
+        let mut is_new = false;
+        tried.get(&[&named.limit.to_le_bytes(), &layout], || is_new = true);
+        is_new
+    }
+
+    /// Adds the limit's claim, or the reason why there is none. Says whether there is one.
+    #[inline(always)]
+    pub(super) fn claim(&self, named: Named<'_>, request: &Request<'_>, result: &mut Classified) -> bool {
+        let Some(limit) = self.policy.limits.get(named.limit) else { return false };
+        let variant = if limit.overrides.is_empty() { None } else { self.variant(named, limit, request) };
+        if variant.and_then(|index| limit.overrides.get(index)).is_some_and(|entry| entry.kind.is_none()) {
+            return false;
+        }
+        let key = match key::build((limit, &limit.key), request, named.template, &self.secret) {
+            Ok(key) => key,
+            Err(key::Ambiguous(source)) => return reject((named.limit, limit.shadow), source, REPEATED, result),
+        };
+        let shadow = limit.shadows(key.fingerprint);
+        if let Some(source) = key.missing {
+            result.missing_keys.push(named.limit);
+            match limit.on_missing_key {
+                OnMissingKey::Shared => {}
+                OnMissingKey::Skip => return false,
+                OnMissingKey::Reject => return reject((named.limit, shadow), source, MISSING, result),
+            }
+        }
+        let given = if limit.reads { self.given(named, (limit, variant), request, result) } else { None };
+        if limit.reads && given.is_none() {
+            return false;
+        }
+        let Named { limit, rule, weight, .. } = named;
+        if result.claims.len() >= SCANNED {
+            result.note_place(limit);
+        }
+        result.claims.push(Claim {
+            limit,
+            rule,
+            variant,
+            key: key.fingerprint,
+            weight,
+            shown: key.shown,
+            given,
+            shadow,
+        });
+        true
+    }
+
+    /// `None` if the request is rejected.
+    #[inline(never)]
+    fn given(
+        &self,
+        named: Named<'_>,
+        (limit, variant): (&Limit, Option<usize>),
+        request: &Request<'_>,
+        result: &mut Classified,
+    ) -> Option<Box<Given>> {
+        let mut given = Box::<Given>::default();
+        if !limit.share.is_empty() {
+            let share = key::build((limit, &limit.share), request, named.template, &self.secret);
+            let share = share.map_err(|it| reject((named.limit, limit.shadow), it.0, REPEATED, result)).ok()?;
+            (given.share, given.shown_share) = (Some(share.fingerprint), share.shown);
+        }
+        let mut reader = given::Reader { request, template: named.template, unreadable: None };
+        reader.read(limit, variant, &mut given);
+        if reader.unreadable.is_some() {
+            result.bad_numbers.push(named.limit);
+        }
+        Some(given)
+    }
+
+    #[cold]
+    fn variant(&self, named: Named<'_>, limit: &Limit, request: &Request<'_>) -> Option<usize> {
+        self.overrides.get(named.limit)?.candidates(request).iter().find_map(|candidate| {
+            let alternative = limit.overrides.get(candidate.owner)?.when.get(candidate.alternative)?;
+            matcher::matches(alternative, candidate.fitting, request, named.template).map(|_| candidate.owner)
+        })
+    }
+}
+
+type Why = fn(usize, Source) -> Rejection;
+const REPEATED: Why = |limit, source| Rejection::RepeatedKey { limit, source };
+const MISSING: Why = |limit, source| Rejection::MissingKey { limit, source };
+
+/// Always false, since a limit that rejects a request has no claim on it.
+#[cold]
+fn reject((limit, shadow): (usize, bool), source: &Source, why: Why, result: &mut Classified) -> bool {
+    if shadow {
+        result.shadow_rejected.push(limit);
+    } else if result.rejection.is_none() {
+        result.rejection = Some(why(limit, source.clone()));
+    }
+    false
+}
+
+fn captures_read(limit: &Limit) -> Vec<Vec<u8>> {
+    let conditions = limit.overrides.iter().flat_map(|it| &it.when).flat_map(|it| &it.conditions);
+    let mut names = Vec::new();
+    for source in limit.key.iter().chain(&limit.share).flatten().chain(conditions.map(|it| &it.source)) {
+        if let Source::Capture(name) = source {
+            names.push(name.as_bytes().to_vec());
+        }
+    }
+    sort(&mut names);
+    names
+}

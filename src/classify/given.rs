@@ -1,0 +1,65 @@
+//! The numbers and the cycle that a request gives for a limit.
+
+use super::request::Request;
+use crate::policy::{Given, Limit, Reading, Source, Template};
+use crate::units::calendar::rfc3339;
+use crate::units::{Amount, Span, Time};
+
+/// No number or time is longer, and many limits may read one source.
+const LONGEST: usize = 64;
+/// Redis's script holds no later time exactly.
+const LATEST: Time = Time(9_000_000_000_000_000);
+
+pub(super) struct Reader<'r, 'a> {
+    pub request: &'r Request<'a>,
+    pub template: Option<&'r Template>,
+    /// The first source whose value was of no use.
+    pub unreadable: Option<&'r Source>,
+}
+
+impl<'r> Reader<'r, '_> {
+    #[inline(always)]
+    pub fn read(&mut self, limit: &'r Limit, variant: Option<usize>, given: &mut Given) {
+        let readings = limit.readings(variant);
+        for (reading, number) in [
+            (&readings.size, &mut given.size),
+            (&readings.refill, &mut given.refill),
+            (&readings.weight, &mut given.weight),
+            (&limit.cost.reading, &mut given.estimate),
+        ] {
+            if let Some(Reading { sources, max }) = reading.as_deref() {
+                *number = self.first(sources, amount).map(|number| Amount(number).min(*max));
+            }
+        }
+        if !limit.cycle_start.is_empty() {
+            given.cycle_start = self.first(&limit.cycle_start, time).map(Time);
+        }
+    }
+
+    /// From the first source that is present. Of two different values, neither can be trusted.
+    fn first(&mut self, sources: &'r [Source], parse: fn(&[u8]) -> Option<u64>) -> Option<u64> {
+        for source in sources {
+            let values = self.request.values_inline(source, self.template);
+            let Some(text) = values.first() else { continue };
+            let parsed = if text.len() <= LONGEST && !values.differ() { parse(text) } else { None };
+            self.unreadable = self.unreadable.or(parsed.is_none().then_some(source));
+            return parsed;
+        }
+        None
+    }
+}
+
+/// A number too large to hold is the largest.
+fn amount(text: &[u8]) -> Option<u64> {
+    let is_huge = || str::from_utf8(text).ok()?.trim().parse().ok().filter(|it: &f64| it.is_finite() && *it > 0.0);
+    Some(Amount::parse(text).or_else(|| is_huge().map(|_| Amount::MAX))?.0)
+}
+
+/// In whole seconds.
+fn time(text: &[u8]) -> Option<u64> {
+    let seconds = match Amount::parse(text) {
+        Some(seconds) => seconds.floor(),
+        None => rfc3339(str::from_utf8(text).ok()?.trim())?.0 / Span::SECOND.0,
+    };
+    Some(Time::ZERO + Span::secs(seconds)).filter(|time| *time < LATEST).map(|time| time.0)
+}

@@ -1,0 +1,140 @@
+//! The checked numbers of a token bucket.
+
+use super::error::{Checked, FieldPath};
+use super::fields::{FIXED, wait};
+use super::given::{self, Given, Readings};
+use super::spec::{self, Either, Length};
+use crate::units::{Amount, Span, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    Continuous,
+    /// Whole steps, timed from the request that first took from the full bucket.
+    Stepped,
+    /// Whole steps on the wall clock: by a [`Cycle`], or else at multiples of `every`.
+    Aligned,
+}
+
+/// Steps that are calendar months, or that begin at a key's own time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cycle {
+    /// Zero if a step is `every` long.
+    pub months: u8,
+    /// When one step began.
+    pub start: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bucket {
+    pub capacity: Amount,
+    pub refill: Amount,
+    /// A month counts as 30 days here, and as 31 in `step`.
+    pub every: Span,
+    pub pace: Pace,
+    pub max_wait: Span,
+    /// The bucket gains exactly `gain` per `step`. A continuous rate is kept in lowest terms, so
+    /// that a slot is brought almost up to date without rounding anything.
+    pub gain: Amount,
+    pub step: Span,
+    pub cycle: Option<Cycle>,
+    /// `None` is one capacity.
+    pub max_debt: Option<Amount>,
+    /// Whether the refill is the capacity, whatever that is.
+    pub refills_whole: bool,
+    /// Whether keys' numbers differ too freely for one set to stand for all. Each record then says when it is full.
+    pub self_timed: bool,
+}
+
+impl Bucket {
+    pub fn new(capacity: Amount, refill: Amount, every: Span, pace: Pace, max_wait: Span) -> Self {
+        let (gain, step) = rate(capacity, refill, every, pace);
+        let (cycle, max_debt, refills_whole, self_timed) = Default::default();
+        Self { capacity, refill, every, pace, max_wait, gain, step, cycle, max_debt, refills_whole, self_timed }
+    }
+
+    /// The numbers for one request.
+    pub fn with(&self, given: &Given) -> Self {
+        let capacity = given.size.unwrap_or(self.capacity);
+        let refill = if self.refills_whole { capacity } else { given.refill.unwrap_or(self.refill) };
+        let (gain, step) = rate(capacity, refill, self.every, self.pace);
+        let step = if self.cycle.is_some() { self.step } else { step };
+        let cycle = self.cycle.map(|cycle| Cycle { start: given.cycle_start.unwrap_or(cycle.start), ..cycle });
+        Self { capacity, refill, gain, step, cycle, ..*self }
+    }
+
+    /// Numbers under which a slot looks at least as spent as under either. One with no capacity writes no slot.
+    pub(super) fn strictest(self, other: &Self) -> Self {
+        let every = self.every.max(other.every);
+        let slowest = match (self.capacity, other.capacity) {
+            (_, Amount::ZERO) => self,
+            (Amount::ZERO, _) => *other,
+            _ if self.cycle.is_some() && self.every == every => self,
+            _ if other.cycle.is_some() && other.every == every => *other,
+            (a, b) => Self::new(a.min(b), self.refill.min(other.refill), every, self.pace, self.max_wait),
+        };
+        Self { self_timed: self.self_timed || other.self_timed, ..slowest }
+    }
+
+    /// Checks `own`, taking what it leaves out from `base`. The two are the same outside an override.
+    pub(super) fn check(
+        own: &spec::Bucket,
+        base: &spec::Bucket,
+        at: &FieldPath,
+        readings: &mut Readings,
+    ) -> Checked<Self> {
+        given::replace(&mut readings.size, &own.capacity, at.field("capacity"))?;
+        given::replace(&mut readings.refill, &own.refill, at.field("refill"))?;
+        let capacity = given::usual(at.needed("capacity", own.capacity.as_ref().or(base.capacity.as_ref()))?);
+        let refill = own.refill.as_ref().or(base.refill.as_ref()).map(given::usual);
+        at.require("refill", refill != Some(Amount::ZERO) || readings.refill.is_some(), "must be more than 0")?;
+        let (every, months) = match at.needed("every", own.every.or(base.every))?.0 {
+            Length::Fixed(every) => (every, 0),
+            Length::Months(months) => (days(30, months), months),
+        };
+        at.require("every", every >= Span::MILLISECOND, "must be at least 1ms")?;
+        let needs_align = "calendar months need `align: utc`, or `align: {from: SOURCE}` for each key's own cycle";
+        at.require("every", months == 0 || base.align.is_some(), needs_align)?;
+        at.require("stepped", own.stepped.is_none() || own.stepped == base.stepped, FIXED)?;
+        at.require("align", own.align.is_none() || alignment(own) == alignment(base), FIXED)?;
+        let pace = match (&base.align, base.stepped) {
+            (Some(_), Some(false)) => return Err(at.field("align").error("needs steps, but `stepped` is false")),
+            (Some(_), _) => Pace::Aligned,
+            (None, Some(true)) => Pace::Stepped,
+            (None, _) => Pace::Continuous,
+        };
+        let max_wait = wait(at, "max_wait", own.max_wait.or(base.max_wait), Span::ZERO)?;
+        let plain = Self::new(capacity, refill.unwrap_or(capacity), every, pace, max_wait);
+        let has_cycle = months > 0 || matches!(base.align, Some(Either::Long(_)));
+        Ok(Self {
+            step: if months > 0 { days(31, months) } else { plain.step },
+            cycle: has_cycle.then_some(Cycle { months, start: Time::ZERO }),
+            max_debt: own.max_debt.or(base.max_debt).map(|debt| debt.0),
+            refills_whole: refill.is_none(),
+            self_timed: has_cycle || readings.all().next().is_some(),
+            ..plain
+        })
+    }
+}
+
+fn days(each: u64, months: u8) -> Span {
+    Span(Span::DAY.0 * each * u64::from(months))
+}
+
+/// The source that `align` names, or for `utc` nothing.
+fn alignment(spec: &spec::Bucket) -> Option<&str> {
+    spec.align.as_ref().map(|align| if let Either::Long(start) = align { start.from.0.as_str() } else { "" })
+}
+
+/// The gain and the step. Neither is zero.
+fn rate(capacity: Amount, refill: Amount, every: Span, pace: Pace) -> (Amount, Span) {
+    if pace != Pace::Continuous {
+        // More than this in one step would release more waiters than the bucket holds.
+        return (refill.min(capacity).max(Amount::SMALLEST), every);
+    }
+    let refill = refill.max(Amount::SMALLEST);
+    let (mut common, mut rest) = (refill.0, every.0);
+    while rest != 0 {
+        (common, rest) = (rest, common % rest);
+    }
+    (Amount(refill.0 / common.max(1)), Span(every.0 / common.max(1)))
+}

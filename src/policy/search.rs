@@ -1,0 +1,117 @@
+//! String matchers. One pass over a value finds all that it fits, however many the policy has.
+//!
+//! A matcher is spelled as a byte for its form, then its text.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use daachorse::DoubleArrayAhoCorasick;
+
+use crate::units::ranked;
+
+/// Building the automaton takes some 200 bytes for each of these, and a VM never gives memory back.
+const MOST_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    Exact,
+    Prefix,
+    Suffix,
+    Contains,
+}
+
+const IGNORES_CASE: u8 = 4;
+
+pub(super) fn spelling(form: Form, ignores_case: bool, text: &[u8]) -> Vec<u8> {
+    match ignores_case {
+        true => [&[form as u8 | IGNORES_CASE][..], &text.to_ascii_lowercase()].concat(),
+        false => [&[form as u8], text].concat(),
+    }
+}
+
+#[derive(Default)]
+pub struct Search(Vec<Needles>);
+
+/// The texts of the matchers that heed case, or of those that do not.
+struct Needles {
+    case: u8,
+    automaton: DoubleArrayAhoCorasick<u32>,
+    needles: Vec<Needle>,
+}
+
+struct Needle {
+    text: Vec<u8>,
+    /// A bit for each form in which it is used.
+    forms: u8,
+    /// The longest other needle that it ends with.
+    shorter: Option<u32>,
+}
+
+impl Search {
+    pub(super) fn new(spellings: Vec<&[u8]>) -> Result<Self, &'static str> {
+        let (mut search, mut bytes) = (Self::default(), 0);
+        for case in [0, IGNORES_CASE] {
+            let split = spellings.iter().filter_map(|spelling| spelling.split_first());
+            let own: Vec<_> = split.filter(|(form, _)| **form & IGNORES_CASE == case).collect();
+            let mut needles = Vec::new();
+            for uses in ranked(own.iter().map(|it| it.1)).chunk_by(|a, b| a.0 == b.0) {
+                let forms = uses.iter().filter_map(|it| own.get(it.1)).fold(0, |all, it| all | 1 << (it.0 - case));
+                let text = uses.first().map(|it| it.0.to_vec()).unwrap_or_default();
+                bytes += text.len();
+                needles.push(Needle { text, forms, shorter: None });
+            }
+            let too_many = "the texts of its string matchers add up to more than 256 KiB";
+            if bytes > MOST_BYTES {
+                return Err(too_many);
+            }
+            if !needles.is_empty() {
+                let automaton = DoubleArrayAhoCorasick::new(needles.iter().map(|it| &it.text)).or(Err(too_many))?;
+                for needle in &mut needles {
+                    let tail = needle.text.get(1..).unwrap_or_default();
+                    let last = automaton.find_overlapping_no_suffix_iter(tail).last();
+                    needle.shorter = last.filter(|it| it.end() == tail.len()).map(|it| it.value());
+                }
+                search.0.push(Needles { case, automaton, needles });
+            }
+        }
+        Ok(search)
+    }
+
+    /// Adds the spelling of each matcher that `value` fits.
+    pub fn fitting(&self, value: &[u8], found: &mut Vec<Vec<u8>>) {
+        for needles in &self.0 {
+            match needles.case {
+                0 => needles.fitting(value, found),
+                _ => needles.fitting(&value.to_ascii_lowercase(), found),
+            }
+        }
+    }
+}
+
+impl Needles {
+    fn fitting(&self, value: &[u8], found: &mut Vec<Vec<u8>>) {
+        let mut add = |form: Form, needle: &Needle| {
+            if needle.forms >> form as u8 & 1 == 1 {
+                found.push([&[form as u8 | self.case][..], &needle.text].concat());
+            }
+        };
+        let mut seen = BTreeSet::new();
+        // Each is the longest needle that ends at its place. The others end in it, and are looked at only once.
+        for longest in self.automaton.find_overlapping_no_suffix_iter(value) {
+            let (mut number, is_last) = (Some(longest.value()), longest.end() == value.len());
+            while let Some((own, needle)) = number.and_then(|it| Some((it, self.needles.get(it as usize)?))) {
+                let (is_first, is_new) = (needle.text.len() == longest.end(), seen.insert(own));
+                let fits = [is_first && is_last, is_first, is_last, is_new];
+                let forms = [Form::Exact, Form::Prefix, Form::Suffix, Form::Contains].into_iter().zip(fits);
+                forms.filter(|(_, fits)| *fits).for_each(|(form, _)| add(form, needle));
+                number = needle.shorter.filter(|_| is_new || is_last);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Search {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("Search")
+    }
+}

@@ -1,0 +1,81 @@
+//! Requests that no limit judges: those for our own paths, and those that are turned away first.
+
+use super::base::Worker;
+use super::life::{Life, Phase};
+use super::ports::{Runtime, Stream};
+use crate::classify::{Claim, Classifier, Rejection, Request};
+use crate::engine::Charge;
+use crate::policy::Policy;
+use crate::report::{Question, Served};
+use crate::units::{Now, StreamId};
+use crate::wire;
+
+impl<R: Runtime> Worker<R> {
+    /// Says whether the request is one of these. It has then been answered, or will be when the fleet's store has.
+    #[inline(never)]
+    pub(super) fn answer_unjudged(
+        &mut self,
+        stream: &R::Stream,
+        policy: &Policy,
+        classifier: &Classifier,
+        request: &Request<'_>,
+    ) -> bool {
+        let status = policy.status.as_ref().and_then(|it| Some((it, it.route(request.path())?)));
+        let asks_standing = policy.usage_path.as_ref().is_some_and(|path| path.matches(request.path()));
+        let served = if let Some(route) = status {
+            let now = self.now();
+            self.reporter.serve(route, (stream.id(), classifier, request), &mut self.engine, now)
+        } else if asks_standing && self.classified.rejection != Some(Rejection::Denied) {
+            Served::Look(Question::Own, classifier.carried(request))
+        } else if let Some(rejection) = &self.classified.rejection {
+            let rule = self.classified.rules.last().copied();
+            stream.matched(&self.classified.rules);
+            self.reporter.classified(&self.classified);
+            self.record_unjudged(stream, Some(rejection), rule, false);
+            Served::Now(wire::rejection(policy, rejection, rule, wire::is_grpc(request.header("content-type"))))
+        } else {
+            return false;
+        };
+        match served {
+            Served::Now(reply) => stream.reply(&reply),
+            Served::Look(question, claims) => self.look(stream, question, claims),
+            Served::Later(order, inquiry) => {
+                self.lives.insert(stream.id(), Box::new(Life { phase: Phase::Inquiring(inquiry), ..Life::default() }));
+                self.events.iter_mut().zip([order]).for_each(|(events, order)| events.client.push(order, None));
+            }
+        }
+        self.conclude();
+        true
+    }
+
+    /// Answers a question about keys, with the fleet's figures if there are any to be had.
+    fn look(&mut self, stream: &R::Stream, question: Question, claims: Vec<Claim>) {
+        let now = self.now();
+        let charges: Vec<Charge> = claims.into_iter().map(|claim| self.engine.inspect(claim, now)).collect();
+        if !self.engine.look(stream.id(), &charges, question.purpose(), now) {
+            return self.tell(stream, question, (&charges, false), now);
+        }
+        let mut life = Box::new(Life { phase: Phase::Looking(question), ..Life::default() });
+        life.ticket.charges = charges;
+        self.lives.insert(stream.id(), life);
+    }
+
+    /// The store has shown the keys that a stream asked about, in the order asked; or with `None` it has not.
+    pub(super) fn seen(&mut self, id: StreamId, question: Question, answer: Option<Vec<Charge>>, now: Now) {
+        let Some((life, stream)) = self.lives.remove(id).zip(self.runtime.stream(id)) else { return };
+        let (is_heard, mut charges) = (answer.is_some(), life.ticket.charges);
+        let mut unseen = charges.iter_mut();
+        for seen in answer.into_iter().flatten() {
+            if let Some(charge) = unseen.find(|charge| charge.claim == seen.claim) {
+                *charge = seen;
+            }
+        }
+        self.tell(&stream, question, (&charges, is_heard), now);
+    }
+
+    fn tell(&mut self, stream: &R::Stream, question: Question, seen: (&[Charge], bool), now: Now) {
+        let (reply, order) = self.reporter.answer_question(question, seen, &mut self.engine, now);
+        self.events.iter_mut().zip(order).for_each(|(events, order)| events.client.push(order, None));
+        stream.reply(&reply);
+    }
+}
