@@ -19,14 +19,12 @@ pub use entry::Entry;
 use entry::Parser;
 use flate2::read::MultiGzDecoder;
 use order::Sorter;
+use parts::MAX_LINE;
 use reader::{Line, Reader};
 use serde::Serialize;
 use tidegate::units::{Span, Time};
 
 use crate::{input, text};
-
-/// Envoy allows a request 8 MiB of headers at most, and a log holds a few of them.
-const MAX_LINE: usize = 1 << 20;
 
 #[derive(Serialize)]
 pub struct Unreadable {

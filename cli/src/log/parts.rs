@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 
-use super::MAX_LINE;
 use super::prefix::Found;
 
+/// Envoy allows a request 8 MiB of headers at most, and a log holds a few of them.
+pub(super) const MAX_LINE: usize = 1 << 20;
 /// The most bytes for the lines of one log that have begun and not ended.
 const MAX_BYTES: usize = 4 * MAX_LINE;
 /// What such a line costs beside its text.
