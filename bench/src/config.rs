@@ -23,6 +23,16 @@ pub fn bootstrap(variants: &[Variant], upstream_port: u16, setup: Setup) -> Valu
             extension("envoy.upstreams.http.tcp", "upstreams.http.tcp.v3.TcpConnectionPoolProto", json!({}));
         clusters.push(redis);
     }
+    for variant in variants {
+        if let Filter::RateLimit { port } = variant.filter {
+            let mut service = cluster(&variant.name, port);
+            let kind = "upstreams.http.v3.HttpProtocolOptions";
+            let http2 = extension("", kind, json!({"explicit_http_config": {"http2_protocol_options": {}}}));
+            service["typed_extension_protocol_options"][format!("envoy.extensions.{kind}")] =
+                http2["typed_config"].clone();
+            clusters.push(service);
+        }
+    }
     let listeners: Vec<_> = variants.iter().map(|v| listener(v, setup)).collect();
     json!({
         "admin": {"address": loopback(0)},
@@ -37,6 +47,9 @@ fn listener(variant: &Variant, setup: Setup) -> Value {
         {"match": {"path": "/direct"}, "direct_response": {"status": 200}},
         {"match": {"prefix": "/"}, "route": {"cluster": "upstream", "timeout": "60s"}},
     ]});
+    if let Filter::RateLimit { .. } = variant.filter {
+        host["rate_limits"] = by_api_key();
+    }
     if setup.timestamps {
         let left = "%COMMON_DURATION(DS_RX_BEG:US_TX_BEG:us)%";
         host["response_headers_to_add"] = json!([
@@ -73,6 +86,7 @@ fn filter(variant: &Variant) -> Option<Value> {
     match &variant.filter {
         Filter::None => None,
         Filter::LocalRateLimit { keys } => Some(local_rate_limit(*keys)),
+        Filter::RateLimit { .. } => Some(rate_limit(&variant.name)),
         Filter::Reference(module) => Some(wasm(&variant.name, module, &json!({}))),
         Filter::Tidegate { module, policy } => Some(wasm(&variant.name, module, policy)),
     }
@@ -102,7 +116,6 @@ fn wasm(name: &str, module: &Path, policy: &Value) -> Value {
 fn local_rate_limit(keys: u64) -> Value {
     let bucket = json!({"max_tokens": CAPACITY, "tokens_per_fill": 1, "fill_interval": "3600s"});
     let always = json!({"runtime_key": "bench", "default_value": {"numerator": 100}});
-    let action = json!({"request_headers": {"header_name": "x-api-key", "descriptor_key": "key"}});
     extension(
         "local_ratelimit",
         "filters.http.local_ratelimit.v3.LocalRateLimit",
@@ -113,11 +126,27 @@ fn local_rate_limit(keys: u64) -> Value {
             "enable_x_ratelimit_headers": "DRAFT_VERSION_03",
             "token_bucket": bucket,
             "always_consume_default_token_bucket": false,
-            "rate_limits": [{"actions": [action]}],
+            "rate_limits": by_api_key(),
             "descriptors": [{"entries": [{"key": "key"}], "token_bucket": bucket}],
             "max_dynamic_descriptors": keys,
         }),
     )
+}
+
+/// With `failure_mode_deny`, a proxy that cannot reach the service cannot look fast.
+fn rate_limit(cluster: &str) -> Value {
+    let config = json!({
+        "domain": "bench",
+        "timeout": "5s",
+        "failure_mode_deny": true,
+        "enable_x_ratelimit_headers": "DRAFT_VERSION_03",
+        "rate_limit_service": {"grpc_service": {"envoy_grpc": {"cluster_name": cluster}}, "transport_api_version": "V3"},
+    });
+    extension("ratelimit", "filters.http.ratelimit.v3.RateLimit", config)
+}
+
+fn by_api_key() -> Value {
+    json!([{"actions": [{"request_headers": {"header_name": "x-api-key", "descriptor_key": "key"}}]}])
 }
 
 fn cluster(name: &str, port: u16) -> Value {

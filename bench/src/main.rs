@@ -11,6 +11,7 @@ mod paired;
 mod request;
 mod rig;
 mod sections;
+mod service;
 mod table;
 mod variant;
 

@@ -114,7 +114,7 @@ pub struct Ratio {
 }
 
 impl Ratio {
-    fn of(mut ratios: Vec<f64>) -> Self {
+    pub fn of(mut ratios: Vec<f64>) -> Self {
         // The share of n values that lie under the true median is 1/2 ± 1.96 × 0.5 / √n.
         let spread = 0.98 / (ratios.len() as f64).sqrt();
         Self {

@@ -124,17 +124,15 @@ impl Process {
     pub fn thread_time(&self, prefix: &str) -> Result<Duration> {
         // The kernel brings a thread's total up to date when it leaves the core.
         sleep(Duration::from_millis(2));
-        let mut nanos = 0;
+        let mut total = Duration::ZERO;
         for task in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
             let task = task?.path();
-            // A thread may have ended since the listing.
-            let read = |file| fs::read_to_string(task.join(file));
-            let is_wanted = prefix.is_empty() || read("comm").is_ok_and(|name| name.starts_with(prefix));
-            if is_wanted && let Ok(stat) = read("schedstat") {
-                nanos += stat.split(' ').next().unwrap_or("").parse::<u64>()?;
+            if prefix.is_empty() || fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with(prefix)) {
+                // A thread may have ended since the listing.
+                total += task_time(&task).unwrap_or_default();
             }
         }
-        Ok(Duration::from_nanos(nanos))
+        Ok(total)
     }
 
     /// A memory figure of `/proc/PID/status`, in bytes.
@@ -151,6 +149,12 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// The CPU time of the thread that has this folder under /proc.
+pub fn task_time(task: &Path) -> Option<Duration> {
+    let stat = fs::read_to_string(task.join("schedstat")).ok()?;
+    stat.split(' ').next()?.parse().ok().map(Duration::from_nanos)
 }
 
 /// The value of a `name: value` line, as in /proc, Envoy's stats and Redis's INFO.

@@ -28,6 +28,7 @@ pub struct Variant {
 pub enum Filter {
     None,
     LocalRateLimit { keys: u64 },
+    RateLimit { port: u16 },
     Reference(PathBuf),
     Tidegate { module: PathBuf, policy: Value },
 }

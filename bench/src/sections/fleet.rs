@@ -217,7 +217,7 @@ pub struct Redis {
     port: u16,
     /// Connections that we made ourselves.
     readings: Cell<u64>,
-    _process: Process,
+    pub process: Process,
 }
 
 impl Redis {
@@ -232,7 +232,7 @@ impl Redis {
             let log = std::fs::read_to_string(&log).ok()?;
             log.contains("Ready to accept connections").then_some(())
         })?;
-        Ok(Self { port, readings: Cell::new(0), _process: process })
+        Ok(Self { port, readings: Cell::new(0), process })
     }
 
     pub fn proxy(&self, rig: &Rig, name: &str, variants: &[Variant], workers: Option<u32>) -> Result<Envoy> {
@@ -241,7 +241,7 @@ impl Redis {
     }
 
     /// The proxies' calls so far, by Redis's own count: each call is one connection.
-    fn calls(&self) -> Result<u64> {
+    pub fn calls(&self) -> Result<u64> {
         let info = rig::ask(self.port, "INFO stats\r\nQUIT\r\n")?;
         self.readings.set(self.readings.get() + 1);
         let connections = rig::field(&info, "total_connections_received");

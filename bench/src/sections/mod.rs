@@ -8,6 +8,7 @@ mod fleet;
 mod keys;
 mod latency;
 mod profile;
+mod ratelimit;
 mod release;
 mod replay;
 mod scale;
@@ -29,6 +30,7 @@ const DEFAULT: &[Section] = &[
     ("release", release::run),
     ("fleet", fleet::accuracy),
     ("fleet-cost", fleet::cost),
+    ("ratelimit", ratelimit::run),
     ("events", events::run),
     ("replay", replay::run),
 ];
