@@ -178,11 +178,8 @@ impl<'a> Request<'a> {
     /// The spellings of the policy's string matchers that any of a source's values fits.
     #[cold]
     pub(super) fn fitting(&self, source: &Source, template: Option<&Template>) -> Values<'_> {
-        self.derived(b'?', source, template, &|| {
-            let mut found = Vec::new();
-            self.values(source, template).distinct().for_each(|value| self.policy.search.fitting(value, &mut found));
-            found
-        })
+        let find = || self.policy.search.fitting(&Vec::from_iter(self.values(source, template).distinct()));
+        self.derived(b'?', source, template, &find)
     }
 
     fn derived(

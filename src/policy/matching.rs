@@ -88,7 +88,7 @@ fn add(alternative: &mut Alternative, source: &str, wanted: &Wanted, case_sensit
     for choice in choices {
         match choice {
             Either::Short(value) => values.push(value.0.as_str()),
-            Either::Long(matcher) => patterns.push(pattern(&source, matcher, case_sensitive)?),
+            Either::Long(matcher) => patterns.extend(spellings(&source, matcher, case_sensitive)?),
         }
     }
     sort(&mut patterns);
@@ -142,7 +142,7 @@ fn unnegated(wanted: &Wanted) -> (&[Either<spec::Text, Matcher>], bool) {
 }
 
 /// A matcher's text is put in the case that its source's values have.
-fn pattern(source: &Source, matcher: &Matcher, case_sensitive: bool) -> Result<Vec<u8>, String> {
+fn spellings(source: &Source, matcher: &Matcher, case_sensitive: bool) -> Result<Vec<Vec<u8>>, String> {
     let (form, text) = match (&matcher.exact, &matcher.prefix, &matcher.suffix, &matcher.contains) {
         _ if matcher.not.is_some() => {
             return Err("`not` stands alone, around a value, a matcher or a list: {not: [a, {prefix: b}]}".into());
@@ -157,13 +157,47 @@ fn pattern(source: &Source, matcher: &Matcher, case_sensitive: bool) -> Result<V
     if !(1..=1_024).contains(&text.0.len()) {
         return Err("a matcher's text is 1 to 1024 bytes".into());
     }
-    let text = match source {
-        Source::Method => text.0.to_ascii_uppercase().into(),
-        Source::Host => text.0.to_ascii_lowercase().into(),
-        Source::Path | Source::Capture(_) => path::piece(&text.0, case_sensitive),
-        _ => text.0.clone().into_bytes(),
+    let forms = match source {
+        Source::Method => vec![(form, text.0.to_ascii_uppercase().into())],
+        Source::Host => vec![(form, host_piece(form, &text.0)?)],
+        Source::Path | Source::Capture(_) => path_pieces(form, &text.0, *source == Source::Path, case_sensitive)?,
+        _ => vec![(form, text.0.clone().into_bytes())],
     };
-    Ok(search::spelling(form, matcher.ignore_case == Some(true), &text))
+    Ok(forms.iter().map(|(form, text)| search::spelling(*form, matcher.ignore_case == Some(true), text)).collect())
+}
+
+/// A normal path has no last slash, so a text that ends in one must also fit where the path ends.
+fn path_pieces(form: Form, text: &str, is_whole: bool, case_sensitive: bool) -> Result<Vec<(Form, Vec<u8>)>, String> {
+    if is_whole && matches!(form, Form::Exact | Form::Prefix) && !text.starts_with('/') {
+        return Err(format!("{text:?}: a path starts with /"));
+    }
+    let piece = path::piece(text, case_sensitive);
+    let is_resolved = |it: &[u8]| piece.windows(it.len()).any(|window| window == it);
+    if text.contains(['?', '#', ';']) || [&b"//"[..], b"/./", b"/../"].into_iter().any(is_resolved) {
+        return Err(format!(
+            "{text:?}: a path is matched without its query, ;parameters, dot segments or doubled slashes"
+        ));
+    }
+    let Some(bare) = piece.strip_suffix(b"/").filter(|bare| !bare.is_empty()).map(Vec::from) else {
+        return Ok(vec![(form, piece)]);
+    };
+    Ok(match form {
+        Form::Exact | Form::Suffix => vec![(form, bare)],
+        Form::Prefix => vec![(form, piece), (Form::Exact, bare)],
+        Form::Contains => vec![(form, piece), (Form::Suffix, bare)],
+    })
+}
+
+/// A host is matched without its port or its last dot.
+fn host_piece(form: Form, text: &str) -> Result<Vec<u8>, String> {
+    let name = if matches!(form, Form::Exact | Form::Suffix) { text.trim_end_matches('.') } else { text };
+    let has_port = name
+        .rsplit_once(':')
+        .is_some_and(|(host, port)| port.parse::<u16>().is_ok() && (host.ends_with(']') || !host.contains([':', '['])));
+    if name.is_empty() || name.contains('/') || has_port {
+        return Err(format!("{text:?}: a host is a name without a scheme, a port or a path"));
+    }
+    Ok(name.to_ascii_lowercase().into())
 }
 
 fn network(text: &str) -> Result<IpNet, String> {

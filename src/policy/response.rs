@@ -7,8 +7,17 @@ use super::spec;
 /// What a template can name, in the order that [`fill`] takes their values. None holds a client's text.
 const FIELDS: [&str; 5] = ["retry_after", "limit", "remaining", "reset", "label"];
 /// Envoy frames the reply itself.
-const FRAMING: [&str; 7] =
-    ["content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te", "proxy-connection"];
+const FRAMING: [&str; 9] = [
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "keep-alive",
+    "upgrade",
+    "te",
+    "proxy-connection",
+    "grpc-status",
+    "grpc-message",
+];
 
 #[derive(Clone, Debug)]
 pub struct Response {
@@ -52,7 +61,9 @@ impl Response {
             at.require(field, !name.starts_with(':') && !FRAMING.contains(&name.as_str()), "is Envoy's to set")?;
             at.require(field, is_printable(&value.0, 1_024), "must be 1 to 1024 printable ASCII characters")?;
             check(&value.0, at.field(field))?;
-            headers.push((name, value.0.clone()));
+            at.require(field, headers.iter().all(|(own, _)| *own != name), "is named twice, in different cases")?;
+            // HTTP/2 clients reset a stream whose header has a space at either end.
+            headers.push((name, value.0.trim().to_owned()));
         }
         Ok(Some(Self { status, content_type, body, is_template, headers }))
     }

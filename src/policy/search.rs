@@ -2,7 +2,7 @@
 //!
 //! A matcher is spelled as a byte for its form, then its text.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use daachorse::DoubleArrayAhoCorasick;
@@ -77,34 +77,44 @@ impl Search {
         Ok(search)
     }
 
-    /// Adds the spelling of each matcher that `value` fits.
-    pub fn fitting(&self, value: &[u8], found: &mut Vec<Vec<u8>>) {
+    /// The spelling of each matcher that one of `values` fits. It comes once, however many of them do.
+    pub fn fitting(&self, values: &[&[u8]]) -> Vec<Vec<u8>> {
+        let mut spellings = Vec::new();
         for needles in &self.0 {
-            match needles.case {
-                0 => needles.fitting(value, found),
-                _ => needles.fitting(&value.to_ascii_lowercase(), found),
+            let mut found = Found::new();
+            for value in values {
+                match needles.case {
+                    0 => needles.find(value, &mut found),
+                    _ => needles.find(&value.to_ascii_lowercase(), &mut found),
+                }
+            }
+            for (needle, fits) in
+                found.iter().filter_map(|(own, fits)| Some((needles.needles.get(*own as usize)?, fits)))
+            {
+                let forms = (0..IGNORES_CASE).filter(|form| (needle.forms & fits) >> form & 1 == 1);
+                spellings.extend(forms.map(|form| [&[form | needles.case][..], &needle.text].concat()));
             }
         }
+        spellings
     }
 }
 
+/// Needles by number, each with a bit for every form in which it was met.
+type Found = BTreeMap<u32, u8>;
+
 impl Needles {
-    fn fitting(&self, value: &[u8], found: &mut Vec<Vec<u8>>) {
-        let mut add = |form: Form, needle: &Needle| {
-            if needle.forms >> form as u8 & 1 == 1 {
-                found.push([&[form as u8 | self.case][..], &needle.text].concat());
-            }
-        };
-        let mut seen = BTreeSet::new();
+    fn find(&self, value: &[u8], found: &mut Found) {
         // Each is the longest needle that ends at its place. The others end in it, and are looked at only once.
         for longest in self.automaton.find_overlapping_no_suffix_iter(value) {
             let (mut number, is_last) = (Some(longest.value()), longest.end() == value.len());
             while let Some((own, needle)) = number.and_then(|it| Some((it, self.needles.get(it as usize)?))) {
-                let (is_first, is_new) = (needle.text.len() == longest.end(), seen.insert(own));
-                let fits = [is_first && is_last, is_first, is_last, is_new];
-                let forms = [Form::Exact, Form::Prefix, Form::Suffix, Form::Contains].into_iter().zip(fits);
-                forms.filter(|(_, fits)| *fits).for_each(|(form, _)| add(form, needle));
-                number = needle.shorter.filter(|_| is_new || is_last);
+                let (is_first, met) = (needle.text.len() == longest.end(), found.entry(own).or_insert(0));
+                number = needle.shorter.filter(|_| *met == 0 || is_last);
+                let bit = |form: Form, fits: bool| u8::from(fits) << form as u8;
+                *met |= bit(Form::Exact, is_first && is_last)
+                    | bit(Form::Prefix, is_first)
+                    | bit(Form::Suffix, is_last)
+                    | bit(Form::Contains, true);
             }
         }
     }

@@ -20,6 +20,7 @@ pub use fields::{content_length, is_grpc, status};
 pub use headers::{counts_from_now, write_headers};
 pub use refusal::{refusal, rejection};
 pub use reply::Reply;
+pub use retry::Caller;
 pub use shown::{HeaderMap, enforced, timestamp};
 pub use signals::{hold, turns_away};
 pub use standing::{amount, figures, message, standing_reply};

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::headers::{retry_after, write_headers};
 use super::reply::{GRPC_PERMISSION_DENIED, GRPC_RESOURCE_EXHAUSTED, Reply, problem};
-use super::retry::tell_grpc;
+use super::retry::Caller;
 use super::shown::{HeaderMap, enforced, timestamp};
 use crate::classify::Rejection;
 use crate::engine::{Charge, Outcome, Ticket};
@@ -15,8 +15,8 @@ const REFUSED: &str = "tidegate_refused";
 const TEXT: &str = "text/plain";
 
 /// The 429. A gRPC caller gets the body as its status message, so that is kept to a sentence.
-pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
-    let now = ticket.decided;
+pub fn refusal(policy: &Policy, ticket: &Ticket, caller: Caller) -> Reply {
+    let (now, grpc) = (ticket.decided, caller != Caller::Http);
     let refusing: Vec<(&Limit, &Charge)> =
         enforced(policy, ticket).filter(|it| it.1.outcome == Outcome::Refused).collect();
     let longest = refusing.iter().max_by_key(|(_, charge)| charge.retry_at);
@@ -56,14 +56,12 @@ pub fn refusal(policy: &Policy, ticket: &Ticket, grpc: bool) -> Reply {
         let [a, b, c, d] = [seconds, quota, remaining, reset].map(|number| number.to_string());
         customise(&mut reply, response, GRPC_RESOURCE_EXHAUSTED, &[&a, &b, &c, &d, label]);
     }
-    if grpc {
-        tell_grpc(&mut reply, retry_at - now.steady);
-    }
+    caller.fit(&mut reply, &message, Some(retry_at - now.steady));
     reply
 }
 
 /// The 403 or 400. `rule` is the last that matched.
-pub fn rejection(policy: &Policy, rejection: &Rejection, rule: Option<usize>, grpc: bool) -> Reply {
+pub fn rejection(policy: &Policy, rejection: &Rejection, rule: Option<usize>, caller: Caller) -> Reply {
     let response =
         rule.filter(|_| *rejection == Rejection::Denied).and_then(|rule| policy.rules.get(rule)?.response.as_ref());
     let (status, details, message) = match rejection {
@@ -79,12 +77,12 @@ pub fn rejection(policy: &Policy, rejection: &Rejection, rule: Option<usize>, gr
             (400, "tidegate_bad_request", format!("The request has {source} more than once, with different values."))
         }
     };
-    let mut reply = if grpc {
-        Reply::new(status, details, TEXT, message.into())
-    } else {
-        Reply::problem(status, details, &message)
+    let mut reply = match caller {
+        Caller::Http => Reply::problem(status, details, &message),
+        _ => Reply::new(status, details, TEXT, message.clone().into()),
     };
     response.into_iter().for_each(|response| customise(&mut reply, response, GRPC_PERMISSION_DENIED, &[]));
+    caller.fit(&mut reply, &|| message.clone(), None);
     reply
 }
 

@@ -1,29 +1,88 @@
-//! When to come back, in the two forms that gRPC clients read.
+//! A refusal as gRPC and gRPC-Web clients read it: a status, a message, and when to come back.
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use prost::encoding::{bytes, uint64};
 
+use super::fields::is_grpc;
 use super::reply::Reply;
 use super::shown::HeaderMap;
+use crate::classify::Request;
 use crate::units::Span;
 
-/// The details repeat the message, and clients refuse more than 8 KiB of headers.
-const LONGEST_MESSAGE: usize = 1_024;
+/// For the message and the details together. Clients refuse more than 8 KiB of headers.
+const ROOM: usize = 6 << 10;
+/// What `grpc-message` escapes, beside all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+const DETAILS: &str = "grpc-status-details-bin";
 const RETRY_INFO: &[u8] = b"type.googleapis.com/google.rpc.RetryInfo";
+/// The flag of the gRPC-Web frame that holds trailers.
+const TRAILERS: u8 = 0x80;
+
+/// The protocol in which a request must be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Http,
+    Grpc,
+    Web,
+    WebJson,
+    /// gRPC-Web in base64.
+    WebText,
+}
+
+impl Caller {
+    #[inline(never)]
+    pub fn of(request: &Request<'_>) -> Self {
+        let content_type = request.header("content-type");
+        match content_type.and_then(|it| it.strip_prefix(b"application/grpc-web")) {
+            Some(rest) if rest.starts_with(b"-text") => Self::WebText,
+            Some(rest) if rest.starts_with(b"+json") => Self::WebJson,
+            Some(_) => Self::Web,
+            None if is_grpc(content_type) => Self::Grpc,
+            None => Self::Http,
+        }
+    }
+
+    /// Makes a reply one that this caller reads. Its body is the message, or `sentence` if clients would refuse that.
+    pub(super) fn fit(self, reply: &mut Reply, sentence: &dyn Fn() -> String, wait: Option<Span>) {
+        let web_type = match self {
+            Self::Http => return,
+            Self::Grpc => None,
+            Self::Web => Some("application/grpc-web+proto"),
+            Self::WebJson => Some("application/grpc-web+json"),
+            Self::WebText => Some("application/grpc-web-text+proto"),
+        };
+        let escaped = |text: &[u8]| percent_encode(text, ESCAPED).collect::<String>();
+        // Envoy drops a last line break, and the details must have the very text that arrives.
+        let body = reply.body.trim_ascii();
+        reply.body = if escaped(body).len() > ROOM { sentence().into() } else { body.into() };
+        let text = escaped(&reply.body);
+        let times = wait.map(|wait| times(reply, wait, ROOM.saturating_sub(text.len()))).unwrap_or_default();
+        times.iter().for_each(|(name, value)| reply.set(name, value.as_bytes()));
+        // Envoy turns a reply into a status for gRPC alone. A browser reads trailers whatever CORS exposes.
+        if let Some(content_type) = web_type {
+            let mut trailers = format!("grpc-status:{}\r\ngrpc-message:{text}\r\n", reply.grpc_status);
+            times.iter().for_each(|(name, value)| trailers.extend([*name, ":", value.as_str(), "\r\n"]));
+            let frame = [&[TRAILERS][..], &(trailers.len() as u32).to_be_bytes(), trailers.as_bytes()].concat();
+            (reply.status, reply.body) =
+                (200, if self == Self::WebText { STANDARD.encode(frame).into() } else { frame });
+            reply.set("content-type", content_type.as_bytes());
+            reply.remove(DETAILS);
+        }
+    }
+}
 
 /// A retry policy reads the pushback. Libraries that retry for themselves, such as OpenTelemetry's, read the details.
-pub(super) fn tell_grpc(reply: &mut Reply, wait: Span) {
+fn times(reply: &Reply, wait: Span, room: usize) -> Vec<(&'static str, String)> {
     let millis = wait.0.div_ceil(Span::MILLISECOND.0).clamp(1, i32::MAX.cast_unsigned().into());
-    reply.set("grpc-retry-pushback-ms", itoa::Buffer::new().format(millis).as_bytes());
     let duration = message(&[(1, millis / 1_000), (2, millis % 1_000 * 1_000_000)], &[]);
     let any = message(&[], &[(1, RETRY_INFO), (2, &message(&[], &[(1, &duration)]))]);
-    if reply.body.len() > LONGEST_MESSAGE {
-        return;
-    }
     // A `google.rpc.Status`. Clients refuse one whose code or text differs from the call's own.
-    let status = message(&[(1, reply.grpc_status.into())], &[(2, &reply.body), (3, &any)]);
-    reply.set("grpc-status-details-bin", STANDARD_NO_PAD.encode(status).as_bytes());
+    let details = STANDARD_NO_PAD.encode(message(&[(1, reply.grpc_status.into())], &[(2, &reply.body), (3, &any)]));
+    let mut times = vec![("grpc-retry-pushback-ms", millis.to_string())];
+    times.extend((details.len() <= room).then_some((DETAILS, details)));
+    times
 }
 
 /// A protobuf message with these numbered fields.

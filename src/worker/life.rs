@@ -5,7 +5,7 @@ use crate::engine::Ticket;
 use crate::events::{Draft, EventId, Held, Queue};
 use crate::report::{Inquiry, Question};
 use crate::units::Span;
-use crate::wire::{Measurement, Unkept};
+use crate::wire::{Caller, Measurement, Unkept};
 
 #[derive(Default)]
 pub(super) struct Life {
@@ -23,7 +23,7 @@ pub(super) struct Life {
 #[derive(Default)]
 pub(super) enum Phase {
     /// Request headers cannot be read later, so this keeps what a refusal needs of them.
-    Waiting { grpc: bool },
+    Waiting { caller: Caller },
     /// Its limits have admitted it, and it is held as an event.
     Kept,
     /// It is for the status page, which has had to ask the store.

@@ -11,7 +11,7 @@ use crate::policy::{Limit, Policy};
 use crate::report::mail_address;
 use crate::room::Visitor;
 use crate::units::{Now, Span, StreamId};
-use crate::wire;
+use crate::wire::{self, Caller};
 
 /// What a body of unknown length counts for in the waiting room.
 const UNKNOWN_LENGTH: u64 = 1 << 20;
@@ -69,7 +69,8 @@ impl<R: Runtime> Worker<R> {
         if policy.alerts.is_some() {
             life.contact = contact(policy, request, &life.ticket, verdict);
         }
-        let flow = self.act(stream, life, verdict, verdict != Verdict::Go && is_grpc(request));
+        let caller = if verdict == Verdict::Go { Caller::Http } else { Caller::of(request) };
+        let flow = self.act(stream, life, verdict, caller);
         self.conclude();
         flow
     }
@@ -93,18 +94,18 @@ impl<R: Runtime> Worker<R> {
 
     /// Asks again about a stream that is waiting.
     pub(super) fn revisit(&mut self, id: StreamId, now: Now) {
-        let Some(&mut Phase::Waiting { grpc }) = self.lives.get_mut(id).map(|life| &mut life.phase) else { return };
+        let Some(&mut Phase::Waiting { caller }) = self.lives.get_mut(id).map(|life| &mut life.phase) else { return };
         let Some(mut life) = self.lives.remove(id) else { return };
         let Some(stream) = self.runtime.stream(id) else { return self.abandon(life) };
         let verdict = self.engine.advance(&mut life.ticket, now);
-        if self.act(&stream, life, verdict, grpc) == Flow::Continue {
+        if self.act(&stream, life, verdict, caller) == Flow::Continue {
             stream.resume();
         }
     }
 
     /// Carries a verdict out, and keeps the request's life unless it is over.
     #[inline(always)]
-    fn act(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, grpc: bool) -> Flow {
+    fn act(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, caller: Caller) -> Flow {
         self.update_gauges(&mut life);
         let flow;
         (life.phase, flow) = match verdict {
@@ -120,9 +121,9 @@ impl<R: Runtime> Worker<R> {
             }
             Verdict::Wait => {
                 self.reporter.held(&life.ticket, life.contact.as_deref());
-                (Phase::Waiting { grpc }, if life.event.is_some() { Flow::Collect } else { Flow::Stop })
+                (Phase::Waiting { caller }, if life.event.is_some() { Flow::Collect } else { Flow::Stop })
             }
-            Verdict::Refuse(_) => return self.refuse(stream, life, verdict, grpc),
+            Verdict::Refuse(_) => return self.refuse(stream, life, verdict, caller),
         };
         self.lives.insert(stream.id(), life);
         flow
@@ -130,10 +131,10 @@ impl<R: Runtime> Worker<R> {
 
     /// The reply comes back through `on_response`, which will find no life and add nothing.
     #[inline(never)]
-    fn refuse(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, grpc: bool) -> Flow {
+    fn refuse(&mut self, stream: &R::Stream, mut life: Box<Life>, verdict: Verdict, caller: Caller) -> Flow {
         life.event = None;
         self.report(stream, &life, verdict);
-        stream.reply(&wire::refusal(&self.policy, &life.ticket, grpc));
+        stream.reply(&wire::refusal(&self.policy, &life.ticket, caller));
         self.retire(life);
         Flow::Stop
     }
@@ -142,10 +143,6 @@ impl<R: Runtime> Worker<R> {
 #[inline(never)]
 fn fresh() -> Box<Life> {
     Box::default()
-}
-
-fn is_grpc(request: &Request<'_>) -> bool {
-    wire::is_grpc(request.header("content-type"))
 }
 
 fn body_bytes(request: &Request<'_>) -> u64 {

@@ -32,7 +32,7 @@ impl<R: Runtime> Worker<R> {
             stream.matched(&self.classified.rules);
             self.reporter.classified(&self.classified);
             self.record_unjudged(stream, Some(rejection), rule, false);
-            Served::Now(wire::rejection(policy, rejection, rule, wire::is_grpc(request.header("content-type"))))
+            Served::Now(wire::rejection(policy, rejection, rule, wire::Caller::of(request)))
         } else {
             return false;
         };

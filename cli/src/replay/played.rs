@@ -52,7 +52,7 @@ impl Namer {
             Source::Header(name) | Source::Query(name) if name != ":authority" => {
                 SECRET_WORDS.iter().any(|word| name.to_lowercase().contains(word))
             }
-            other => matches!(other, Source::Cookie(_)),
+            other => matches!(other, Source::Cookie(_) | Source::Credential),
         };
         let mut policy = policy.clone();
         for limit in &mut policy.limits {
