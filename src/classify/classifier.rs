@@ -145,7 +145,7 @@ impl Classifier {
                 OnMissingKey::Reject => return reject((named.limit, shadow), source, MISSING, result),
             }
         }
-        let given = if limit.reads { self.given(named, (limit, variant), request, result) } else { None };
+        let given = if limit.reads { self.given(named, (limit, variant, shadow), request, result) } else { None };
         if limit.reads && given.is_none() {
             return false;
         }
@@ -166,19 +166,30 @@ impl Classifier {
         true
     }
 
-    /// `None` if the request is rejected.
+    /// `None` if the request is rejected, or skips the limit.
     #[inline(never)]
     fn given(
         &self,
         named: Named<'_>,
-        (limit, variant): (&Limit, Option<usize>),
+        (limit, variant, shadow): (&Limit, Option<usize>, bool),
         request: &Request<'_>,
         result: &mut Classified,
     ) -> Option<Box<Given>> {
         let mut given = Box::<Given>::default();
         if !limit.share.is_empty() {
             let share = key::build((limit, &limit.share), request, named.template, &self.secret);
-            let share = share.map_err(|it| reject((named.limit, limit.shadow), it.0, REPEATED, result)).ok()?;
+            let share = share.map_err(|it| reject((named.limit, shadow), it.0, REPEATED, result)).ok()?;
+            if let Some(source) = share.missing {
+                if result.missing_keys.last() != Some(&named.limit) {
+                    result.missing_keys.push(named.limit);
+                }
+                if limit.on_missing_key == OnMissingKey::Reject {
+                    reject((named.limit, shadow), source, MISSING, result);
+                }
+                if limit.on_missing_key != OnMissingKey::Shared {
+                    return None;
+                }
+            }
             (given.share, given.shown_share) = (Some(share.fingerprint), share.shown);
         }
         let mut reader = given::Reader { request, template: named.template, unreadable: None };

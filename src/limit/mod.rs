@@ -14,7 +14,7 @@ mod usage;
 mod wear;
 
 pub use ban::Strikes;
-pub use bids::{Bid, Bidder, Board, Load, PATIENCE};
+pub use bids::{Bid, Bidder, Board, Load, PATIENCE, TURNS};
 pub use bucket::{Level, Tokens};
 pub use concurrency::{Hold, Holds, Share, holder, share};
 pub use heaviest::{Heavy, LISTED, heaviest};

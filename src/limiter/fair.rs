@@ -5,74 +5,90 @@
 //! its way to it, and a look every second finds those that a dead worker's lapse has freed.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use super::context::Context;
 use super::counts::{Counts, LAPSE, MARGIN};
-use crate::limit::{Bid, Bidder, Board, Holds, Load, PATIENCE, Share};
+use crate::limit::{Bid, Bidder, Board, Holds, Load, PATIENCE, Share, TURNS};
 use crate::store::{Chime, MAX_ATTEMPTS, MAX_RECORD, Reader, Record, Store, Table, Writer};
-use crate::units::{Fingerprint, Span, StreamId, Time, sort};
+use crate::units::{Amount, Fingerprint, Span, StreamId, Time, sort};
 
-/// The most bids of each sort that a worker shows. It shows its best, and more as they are served.
+/// The most bids for named shares that a worker shows. It shows its best, and more as they are served.
 const BIDS: usize = 64;
+/// Of the values that `max` has among a key's waiters, this many of the largest have bids.
+const MAXES: usize = 8;
 /// The most keys in one look. It keeps that to a few milliseconds.
 const BATCH: usize = 256;
 
-/// A waiter's key, share, time of joining and stream.
-pub(super) type Place = (Fingerprint, Share, Time, StreamId);
-type Queues = BTreeMap<Place, Bid>;
+/// A waiter's key, share, own `max`, time of joining and stream. Each `max` has its own queue, or a waiter that has
+/// no slot to take would hold up one that has.
+pub(super) type Place = (Fingerprint, Share, u64, Time, StreamId);
+/// With each waiter's weight.
+type Queues = BTreeMap<Place, Amount>;
+type Candidate = (Bid, StreamId);
 
 pub(super) struct Fair {
     store: Rc<Store>,
     board: Table<Board>,
     worker: u64,
     waiters: Queues,
-    /// The first of each share, filed under the share zero so that they are in order of age.
-    heads: Queues,
-    largest_max: u64,
+    /// The first of each queue, with its share, filed under the share zero so that they are in order of age.
+    heads: BTreeMap<Place, Share>,
+    /// How many wait for each key.
+    lengths: BTreeMap<Fingerprint, u64>,
     /// The keys for which another worker's bell has been rung, and when to see whether it answered.
     watched: (Vec<Fingerprint>, Time),
     /// The key with which the next look begins, and when.
     look: (Fingerprint, Time),
 }
 
-fn queue(queues: &Queues, key: Fingerprint, share: Share) -> impl Iterator<Item = (&Place, &Bid)> {
-    queues.range((key, share, Time::ZERO, 0)..=(key, share, Time::NEVER, StreamId::MAX))
+fn queue(key: Fingerprint, share: Share, max: u64) -> RangeInclusive<Place> {
+    (key, share, max, Time::ZERO, 0)..=(key, share, max, Time::NEVER, StreamId::MAX)
 }
 
 impl Fair {
     /// `board` has the id of the limit's own table.
     pub fn new(store: &Rc<Store>, board: Table<Board>, worker: u64) -> Self {
-        let (waiters, heads) = Default::default();
+        let (waiters, heads, lengths) = Default::default();
         let (watched, look) = ((Vec::new(), Time::NEVER), (Fingerprint(0), Time::NEVER));
-        Self { store: store.clone(), board, worker, waiters, heads, largest_max: 0, watched, look }
+        Self { store: store.clone(), board, worker, waiters, heads, lengths, watched, look }
     }
 
-    pub fn join(&mut self, place: Place, bid: Bid, context: &mut Context) {
-        self.largest_max = self.largest_max.max(bid.max);
-        self.change(place, Some(bid));
+    pub fn join(&mut self, place: Place, weight: Amount, context: &mut Context) {
+        self.change(place, Some(weight));
         self.look.1 = self.look.1.min(context.now.steady + Span::SECOND);
         context.wake_by(self.look.1);
     }
 
-    pub fn leave(&mut self, place: Place) {
-        self.change(place, None);
+    /// Takes a waiter out of its queue, and passes on any slot that it was to have.
+    pub fn leave(&mut self, place: Place, has_slot: bool, counts: &Counts, context: &mut Context) {
+        let (key, share) = (place.0, place.1);
+        let has_more = self.change(place, None);
+        let served = (has_slot && has_more && share != 0).then_some(share);
+        if self.find(key, counts, counts.table.get(key), served, context).is_some() {
+            self.ring_self(key);
+        }
     }
 
-    fn change(&mut self, place @ (key, share, ..): Place, bid: Option<Bid>) {
-        let head = |waiters: &Queues| queue(waiters, key, share).next().map(|(it, bid)| ((key, 0, it.2, it.3), *bid));
-        let before = head(&self.waiters);
-        match bid {
-            Some(bid) => self.waiters.insert(place, bid),
-            None => self.waiters.remove(&place),
+    /// Says whether anybody is now in that queue.
+    fn change(&mut self, place @ (key, share, max, ..): Place, weight: Option<Amount>) -> bool {
+        let head = |all: &Queues| all.range(queue(key, share, max)).next().map(|(it, _)| (key, 0, max, it.3, it.4));
+        head(&self.waiters).and_then(|place| self.heads.remove(&place));
+        let length = self.lengths.remove(&key).unwrap_or(0);
+        let length = match weight {
+            Some(weight) => length + u64::from(self.waiters.insert(place, weight).is_none()),
+            None => length.saturating_sub(self.waiters.remove(&place).is_some().into()),
         };
-        before.and_then(|(place, _)| self.heads.remove(&place));
-        head(&self.waiters).and_then(|(place, bid)| self.heads.insert(place, bid));
+        if length > 0 {
+            self.lengths.insert(key, length);
+        }
+        head(&self.waiters).map(|place| self.heads.insert(place, share)).is_some()
     }
 
-    /// Sees to it that whoever is next hears of it. Only a bell or a tick may resume a stream.
-    pub fn pass_on(&mut self, key: Fingerprint, counts: &Counts, holds: Option<Holds>, context: &mut Context) {
-        if self.next(key, counts, holds, context).is_some() {
+    /// Sees to it that whoever is next hears of a freed slot. Only a bell or a tick may resume a stream.
+    pub fn pass_on(&mut self, key: Fingerprint, counts: &Counts, holds: Holds, context: &mut Context) {
+        if self.find(key, counts, holds, None, context).is_some() {
             self.ring_self(key);
         }
     }
@@ -82,18 +98,24 @@ impl Fair {
     }
 
     /// The waiter that may take a slot now, if it is this worker's. If it is another's, that one's bell is rung.
-    pub fn next(
+    pub fn next(&mut self, key: Fingerprint, counts: &Counts, context: &mut Context) -> Option<StreamId> {
+        self.find(key, counts, counts.table.get(key), None, context)
+    }
+
+    /// The same, given the key's holds and the share that has just had its turn.
+    fn find(
         &mut self,
         key: Fingerprint,
         counts: &Counts,
-        holds: Option<Holds>,
+        holds: Holds,
+        mut served: Option<Share>,
         context: &mut Context,
     ) -> Option<StreamId> {
         let now = context.now.steady;
-        let mut holds = self.announce(key, counts, holds.unwrap_or_else(|| counts.table.get(key)), now);
+        let mut holds = self.announce(key, counts, holds, now);
         for _ in 0..MAX_ATTEMPTS {
             let load = Load::new(&holds, now);
-            let (next, has_changed) = self.bid(key, &load, context);
+            let (next, has_changed) = self.bid(key, &load, served.take(), context);
             if next.is_some() || !has_changed {
                 return next;
             }
@@ -108,7 +130,7 @@ impl Fair {
 
     /// Shows beside the key's slots whether this worker has waiters, so that a request which finds none reads no more.
     fn announce(&self, key: Fingerprint, counts: &Counts, holds: Holds, now: Time) -> Holds {
-        let (holder, waits) = (!(self.worker ^ key.0), queue(&self.heads, key, 0).next().is_some());
+        let (holder, waits) = (!(self.worker ^ key.0), self.lengths.contains_key(&key));
         let until = match holds.until(holder) {
             until if waits && until < now + MARGIN => now + LAPSE,
             until if !waits && until > now => Time::ZERO,
@@ -119,55 +141,67 @@ impl Fair {
     }
 
     /// This worker's waiters that could be next. The work follows the requests in flight, not those that wait.
-    fn candidates(&self, key: Fingerprint, load: &Load) -> Vec<(Bid, StreamId)> {
-        let mut found: Vec<(Bid, StreamId)> = Vec::new();
-        for (place, bid) in queue(&self.heads, key, 0).filter(|(_, bid)| load.of(bid.share) == 0).take(BIDS) {
-            // A younger one matters only if it can take a slot that those before it cannot.
-            if found.last().is_none_or(|(last, _)| last.max < bid.max) {
-                found.push((Bid { share: 0, ..*bid }, place.3));
+    fn candidates(&self, key: Fingerprint, load: &Load, board: &Board) -> Vec<Candidate> {
+        let below = |max| self.heads.range((key, 0, 0, Time::ZERO, 0)..(key, 0, max, Time::ZERO, 0)).next_back();
+        let maxes = std::iter::successors(below(u64::MAX), |(place, _)| below(place.2));
+        let maxes: Vec<u64> = maxes.map(|(place, _)| place.2).take(MAXES).collect();
+        let (mut found, most) = (Vec::new(), BIDS / maxes.len().max(1));
+        for max in maxes {
+            let head = |share, shown| {
+                let (place, weight) = self.waiters.range(queue(key, share, max)).next()?;
+                Some((Bid { share: shown, weight: *weight, max, since: place.3 }, place.4))
+            };
+            let mut shares = self.heads.range(queue(key, 0, max)).map(|(_, share)| *share);
+            let idle = shares.find(|share| load.of(*share) == 0 && board.turn(*share).is_none());
+            found.extend(idle.and_then(|share| head(share, 0)));
+            let busy = load.shares.iter().filter(|(share, count)| *share != 0 && *count > 0).map(|(share, _)| *share);
+            let resting = board.turns.iter().map(|(share, _)| *share).filter(|share| load.of(*share) == 0);
+            let mut named: Vec<Candidate> = busy.chain(resting).filter_map(|share| head(share, share)).collect();
+            if named.len() > most {
+                let mut ranks: Vec<_> = named.iter().map(|(bid, _)| board.rank(bid, load)).collect();
+                sort(&mut ranks);
+                named.retain(|(bid, _)| Some(&board.rank(bid, load)) <= ranks.get(most - 1));
             }
-            if bid.max == self.largest_max {
-                break;
-            }
+            found.extend(named.into_iter().take(most));
         }
-        let head = |share| queue(&self.waiters, key, share).next().map(|(place, bid)| (*bid, place.3));
-        let busy = load.shares.iter().filter(|(share, count)| *share != 0 && *count > 0);
-        let mut busy: Vec<_> = busy.filter_map(|(share, _)| head(*share)).collect();
-        if busy.len() > BIDS {
-            let mut ranks: Vec<_> = busy.iter().map(|(bid, _)| load.rank(bid)).collect();
-            sort(&mut ranks);
-            busy.retain(|(bid, _)| Some(&load.rank(bid)) <= ranks.get(BIDS - 1));
-        }
-        found.extend(busy.into_iter().take(BIDS));
         found
     }
 
     /// Shows this worker's bids, and acts on the best of all. Says too whether the board was written.
-    fn bid(&mut self, key: Fingerprint, load: &Load, context: &mut Context) -> (Option<StreamId>, bool) {
-        let (now, worker, candidates) = (context.now.steady, self.worker, self.candidates(key, load));
-        let bids: Vec<Bid> = candidates.iter().map(|(bid, _)| *bid).collect();
+    fn bid(
+        &mut self,
+        key: Fingerprint,
+        load: &Load,
+        served: Option<Share>,
+        context: &mut Context,
+    ) -> (Option<StreamId>, bool) {
+        let (now, worker) = (context.now.steady, self.worker);
+        // Rounded up, so that few who join or leave change it.
+        let waiters = self.lengths.get(&key).map_or(0, |length| length.next_power_of_two());
         let (mut next, mut other) = (None, None);
         let written = self.board.update(key, &|it| it.wear(now), &mut |mut board, _| {
+            served.into_iter().for_each(|share| board.note_turn(share, now));
+            let candidates = self.candidates(key, load, &board);
+            let bids: Vec<Bid> = candidates.iter().map(|(bid, _)| *bid).collect();
             let is_own = |it: &Bidder| (it.worker, it.key) == (worker, key);
-            let is_shown = |it: &Bidder| it.bids == bids && it.rung == Time::ZERO && it.until >= now + MARGIN;
-            let mut has_changed = !board.0.iter().find(|it| is_own(it)).map_or(bids.is_empty(), is_shown);
-            board.0.retain(|it| it.until > now && !is_own(it));
+            let is_shown = |it: &Bidder| {
+                (&it.bids, it.waiters, it.rung) == (&bids, waiters, Time::ZERO) && it.until >= now + MARGIN
+            };
+            let mut has_changed =
+                served.is_some() || !board.bidders.iter().find(|it| is_own(it)).map_or(bids.is_empty(), is_shown);
+            board.bidders.retain(|it| it.until > now && !is_own(it));
             if !bids.is_empty() {
                 let (bell, until) = (self.store.bell(), now + LAPSE);
-                board.0.push(Bidder { worker, key, bell, until, rung: Time::ZERO, bids: bids.clone() });
+                board.bidders.push(Bidder { worker, key, bell, until, rung: Time::ZERO, waiters, bids });
             }
-            (next, other) = (None, None);
-            match board.best(key, load, now) {
-                Some((bidder, place)) if bidder.worker == worker => next = candidates.get(place).map(|(_, it)| *it),
-                Some((bidder, _)) => {
-                    let is_new = bidder.rung == Time::ZERO;
-                    other = Some((bidder.worker, is_new.then_some(bidder.bell)));
-                    (bidder.rung, has_changed) = (if is_new { now } else { bidder.rung }, has_changed || is_new);
-                }
-                None => {}
-            }
-            // A board that is too large for its slot is not shown. This worker then goes by the others' bids alone.
-            (has_changed && board.size() <= MAX_RECORD).then_some(board)
+            let award = board.award((worker, key), load, now);
+            next = award.own.and_then(|place| candidates.get(place)).map(|(_, stream)| *stream);
+            other = award.other.and_then(|index| board.bidders.get_mut(index)).map(|bidder| {
+                let is_new = bidder.rung == Time::ZERO;
+                (bidder.rung, has_changed) = (if is_new { now } else { bidder.rung }, has_changed || is_new);
+                (bidder.worker, is_new.then_some(bidder.bell))
+            });
+            has_changed.then(|| fit(board))?
         });
         if let Some((worker, bell)) = other {
             bell.into_iter().for_each(|bell| self.store.ring(bell, Chime { worker, table: self.board.id(), key }));
@@ -186,8 +220,7 @@ impl Fair {
             (keys, _) = std::mem::replace(&mut self.watched, (Vec::new(), Time::NEVER));
         }
         if self.look.1 <= now {
-            let from = |key: u64| self.heads.range((Fingerprint(key), 0, Time::ZERO, 0)..).next().map(|(it, _)| it.0);
-            let mut awaited = std::iter::successors(from(self.look.0.0), |key| from(key.0.checked_add(1)?));
+            let mut awaited = self.lengths.range(self.look.0..).map(|(key, _)| *key);
             keys.extend(awaited.by_ref().take(BATCH));
             let later = if self.heads.is_empty() { Time::NEVER } else { now + Span::SECOND };
             self.look = awaited.next().map_or((Fingerprint(0), later), |key| (key, now));
@@ -195,19 +228,32 @@ impl Fair {
         sort(&mut keys);
         keys.dedup();
         for key in keys {
-            let next = self.next(key, counts, None, context);
+            let next = self.next(key, counts, context);
             context.due.extend(next);
         }
         context.wake_by(self.watched.1.min(self.look.1));
     }
 }
 
-const BIDDER_BYTES: usize = 6 * 8;
+const BIDDER_BYTES: usize = 7 * 8;
 const BID_BYTES: usize = 4 * 8;
+const TURN_BYTES: usize = 2 * 8;
+
+/// Dozens of workers with many bids each outgrow a slot. Each then shows fewer, and still has its bell rung for those.
+fn fit(mut board: Board) -> Option<Board> {
+    board.forget_old_turns();
+    if board.size() > MAX_RECORD {
+        let each = (MAX_RECORD - 8 - TURNS * TURN_BYTES) / board.bidders.len().max(1);
+        let most = (each.saturating_sub(BIDDER_BYTES) / BID_BYTES).max(1);
+        board.bidders.iter_mut().for_each(|bidder| bidder.bids.truncate(most));
+    }
+    (board.size() <= MAX_RECORD).then_some(board)
+}
 
 /// The most bytes of one key's board.
 pub(super) fn board_bytes(workers: u64, shares: u64) -> u64 {
-    (workers * (BIDDER_BYTES as u64 + BID_BYTES as u64 * (1 + shares.min(BIDS as u64)))).min(MAX_RECORD as u64)
+    let (bids, turns) = if shares == 0 { (MAXES, 0) } else { (MAXES + BIDS, TURNS) };
+    ((8 + turns * TURN_BYTES) as u64 + workers * (BIDDER_BYTES + BID_BYTES * bids) as u64).min(MAX_RECORD as u64)
 }
 
 impl Record for Board {
@@ -217,26 +263,33 @@ impl Record for Board {
     const MAX_BYTES: u64 = (BIDDER_BYTES + BID_BYTES) as u64;
 
     fn read(input: &mut Reader<'_>) -> Option<Self> {
+        let mut turns = Vec::new();
+        for _ in 0..input.u64()? {
+            turns.push((input.u64()? as Share, input.time()?));
+        }
         let bidder = |input: &mut Reader<'_>| {
             let (worker, key, bell) = (input.u64()?, Fingerprint(input.u64()?), input.u64()? as u32);
-            let (until, rung, mut bids) = (input.time()?, input.time()?, Vec::new());
+            let (until, rung, waiters, mut bids) = (input.time()?, input.time()?, input.u64()?, Vec::new());
             for _ in 0..input.u64()? {
                 let (share, weight) = (input.u64()? as Share, input.amount()?);
                 bids.push(Bid { share, weight, max: input.u64()?, since: input.time()? });
             }
-            Some(Bidder { worker, key, bell, until, rung, bids })
+            Some(Bidder { worker, key, bell, until, rung, waiters, bids })
         };
-        input.rest(bidder).map(Self)
+        Some(Self { turns, bidders: input.rest(bidder)? })
     }
 
     fn write(&self, out: &mut Writer<'_>) {
-        for Bidder { worker, key, bell, until, rung, bids } in &self.0 {
-            out.numbers([*worker, key.0, (*bell).into(), until.0, rung.0, bids.len() as u64]);
+        out.numbers([self.turns.len() as u64]);
+        self.turns.iter().for_each(|(share, time)| out.numbers([(*share).into(), time.0]));
+        for Bidder { worker, key, bell, until, rung, waiters, bids } in &self.bidders {
+            out.numbers([*worker, key.0, (*bell).into(), until.0, rung.0, *waiters, bids.len() as u64]);
             bids.iter().for_each(|bid| out.numbers([bid.share.into(), bid.weight.0, bid.max, bid.since.0]));
         }
     }
 
     fn size(&self) -> usize {
-        self.0.iter().map(|bidder| BIDDER_BYTES + BID_BYTES * bidder.bids.len()).sum()
+        let bidders = self.bidders.iter().map(|bidder| BIDDER_BYTES + BID_BYTES * bidder.bids.len());
+        8 + self.turns.len() * TURN_BYTES + bidders.sum::<usize>()
     }
 }

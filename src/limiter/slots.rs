@@ -9,7 +9,7 @@ use super::counts::{Counts, Part};
 use super::fair::{Fair, Place};
 use super::numbers::Numbers;
 use super::questions::{Limiter, Passage, Plan, Queue, Remote, Turn};
-use crate::limit::{Bid, Hold, Holds, Load, share};
+use crate::limit::{Hold, Holds, Load, share};
 use crate::policy::Concurrency;
 use crate::store::{MAX_ATTEMPTS, Slot};
 use crate::units::{Amount, Fingerprint, Span, StreamId, Time};
@@ -61,16 +61,15 @@ impl Limiter for Slots {
     }
 
     fn rung(&mut self, key: Fingerprint, context: &mut Context) -> Option<StreamId> {
-        self.fair.next(key, &self.counts, None, context)
+        self.fair.next(key, &self.counts, context)
     }
 
     fn give_back(&mut self, charge: &mut Charge, context: &mut Context) {
         let (key, now) = (charge.claim.key, context.now.steady);
         if charge.stake == Stake::Queued {
-            self.fair.leave(place(charge));
-            self.fair.pass_on(key, &self.counts, None, context);
+            self.fair.leave(place(charge, self.numbers.of(&charge.claim).max), false, &self.counts, context);
         } else if let Some(holds) = self.counts.release(held(charge), 1, now).filter(|it| it.is_awaited(now)) {
-            self.fair.pass_on(key, &self.counts, Some(holds), context);
+            self.fair.pass_on(key, &self.counts, holds, context);
         }
     }
 
@@ -140,13 +139,11 @@ impl Slots {
                 return Passage::Refuse { retry_at };
             }
             (charge.stake, charge.receipt) = (Stake::Queued, Receipt { at: now, round: stream, ..Receipt::default() });
-            let bid = Bid { share: share(charge.claim.share()), weight: numbers.weight, max: numbers.max, since: now };
-            self.fair.join(place(charge), bid, context);
+            self.fair.join(place(charge, numbers.max), numbers.weight, context);
         }
-        match self.fair.next(key, &self.counts, None, context) {
+        match self.fair.next(key, &self.counts, context) {
             Some(next) if next == stream && self.take(charge, numbers, false, context) => {
-                self.fair.leave(place(charge));
-                self.fair.pass_on(key, &self.counts, None, context);
+                self.fair.leave(place(charge, numbers.max), true, &self.counts, context);
                 return Passage::Pass;
             }
             Some(_) => self.fair.ring_self(key),
@@ -161,8 +158,8 @@ fn held(charge: &Charge) -> Part {
     (charge.claim.key, charge.receipt.amount.0 as u32)
 }
 
-fn place(charge: &Charge) -> Place {
-    (charge.claim.key, share(charge.claim.share()), charge.receipt.at, charge.receipt.round)
+fn place(charge: &Charge, max: u64) -> Place {
+    (charge.claim.key, share(charge.claim.share()), max, charge.receipt.at, charge.receipt.round)
 }
 
 /// What a request that finds no slot comes to, if it is only judged.

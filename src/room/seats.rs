@@ -133,9 +133,11 @@ impl Room {
     }
 
     /// Whether a waiter has to give its seat up to another key or share.
-    pub fn is_turned_out(&self, visitor: &Visitor, now: Time) -> bool {
+    pub fn is_turned_out(&mut self, visitor: &Visitor, now: Time) -> bool {
+        // One who was spared must not pay for a later newcomer.
+        self.loser.take_if(|loser| *loser == visitor.position() && self.bounds.excess(now) <= 0);
         (visitor.seat.is_some_and(|seat| seat.load.borrows) && self.bounds.is_overdrawn(now))
-            || (self.loser == Some(visitor.position()) && self.bounds.excess(now) > 0)
+            || self.loser == Some(visitor.position())
     }
 
     /// Whether an older request on this worker queues in `line`.

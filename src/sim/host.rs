@@ -57,6 +57,11 @@ impl World {
         with(&self.exchanges, |all| all.current_mut().map(action).unwrap_or_default())
     }
 
+    /// Shared data that spans several proxies carries their bells too.
+    fn has_own_bells(&self) -> bool {
+        self.shared.bell() == 0
+    }
+
     pub fn send_upstream(&self) {
         self.current(|it| (it.stage, it.sent) = (Stage::Sent, Some(self.now.get().steady)));
     }
@@ -92,10 +97,13 @@ impl Shared for RootHost {
     }
 
     fn bell(&self) -> u32 {
-        self.number as u32
+        if self.world.has_own_bells() { self.number as u32 } else { self.world.shared.bell() }
     }
 
     fn ring(&self, bell: u32, chime: Chime) {
+        if !self.world.has_own_bells() {
+            return self.world.shared.ring(bell, chime);
+        }
         with(&self.world.chimes, |chimes| chimes.push_back((bell.into(), chime)));
     }
 }

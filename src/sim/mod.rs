@@ -40,7 +40,7 @@ pub use redis::Redis;
 use crate::classify::attribute::Attribute;
 use crate::engine::StreamId;
 use crate::policy::{Policy, PolicyError};
-use crate::store::Shared;
+use crate::store::{Chime, Shared};
 use crate::units::{Now, Span, Time};
 use crate::worker::{BodyFlow, Flow, Worker};
 
@@ -294,6 +294,13 @@ impl Proxy {
             root.host.timer.set(root.host.timer.get().map(|(_, period)| (now + period, period)));
             root.worker.on_tick();
         }))
+    }
+
+    /// Answers a bell of [`Options::shared`], if that has its own. As in Envoy, every root is told.
+    pub fn hear(&mut self, chime: Chime) {
+        for number in Vec::from_iter(self.roots.keys().copied()) {
+            self.root_event(number, |root| root.worker.on_bell(chime));
+        }
     }
 
     /// Runs every timer up to `time`, and leaves the clock there unless it is already later.
