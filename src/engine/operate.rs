@@ -47,7 +47,7 @@ impl Engine {
         let mut errands = Vec::new();
         for Charge { claim, .. } in charges {
             let Some(entry) = self.limits.get(claim.limit).filter(|entry| entry.fleet.is_some()) else { continue };
-            errands.push(self.context.errand(claim, entry.table, Action::Peek));
+            errands.push(self.context.errand(claim, entry.table, Action::Peek { window: None }));
             let cleared = entry.tables().filter(|_| purpose == Purpose::Reset);
             errands.extend(cleared.map(|table| self.context.errand(claim, table, Action::Reset)));
         }

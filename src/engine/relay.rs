@@ -62,16 +62,21 @@ impl Engine {
     }
 
     /// A table's name depends on `max_keys`, so the store remembers the first that each limit had. A call says which
-    /// limit each of its tables is; one that reads the feeds may hear of any.
-    fn bindings(&self, jobs: &[Job], polls: bool) -> Vec<Operation> {
-        let mut limits: Vec<usize> = match polls {
-            true => (0..self.limits.len()).collect(),
-            false => jobs.iter().flat_map(|job| &job.errands).map(|errand| errand.claim.limit).collect(),
-        };
+    /// limit each of its tables is. One that reads the feeds may hear of any that is stored under another name.
+    fn bindings(&mut self, jobs: &[Job], polls: bool) -> Vec<Operation> {
+        let mut limits: Vec<usize> =
+            jobs.iter().flat_map(|job| &job.errands).map(|errand| errand.claim.limit).collect();
+        limits.extend(self.limits.iter().zip(0..).filter(|(entry, _)| polls && entry.may_have_moved).map(|it| it.1));
         sort(&mut limits);
         limits.dedup();
-        let bind = |entry: &Entry| Some(Action::Bind { table: entry.table }.on(entry.fleet?, Fingerprint(0)));
-        limits.into_iter().filter_map(|limit| bind(self.limits.get(limit)?)).collect()
+        let mut operations = Vec::new();
+        limits.retain(|limit| {
+            let Some(Entry { table, fleet: Some(name), .. }) = self.limits.get(*limit) else { return false };
+            operations.push(Action::Bind { table: *table }.on(*name, Fingerprint(0)));
+            true
+        });
+        self.bound = limits;
+        operations
     }
 
     /// `status` is `None` if the call failed.
@@ -92,13 +97,14 @@ impl Engine {
             }
             return;
         };
-        // The bindings' rows come first.
-        let asked = jobs.iter().map(|job| job.errands.len()).sum();
-        let mut rows = answer.results.iter().skip(answer.results.len().saturating_sub(asked));
+        let mut rows = answer.results.iter();
+        for (limit, row) in self.bound.iter().zip(&mut rows) {
+            self.limits.get_mut(*limit).into_iter().for_each(|entry| entry.may_have_moved = row.at(0) == 1);
+        }
         for Job { stream, errands } in jobs {
             let mut charges = Vec::new();
             for (errand, row) in errands.into_iter().zip(&mut rows) {
-                if let Action::Peek = errand.action {
+                if let Action::Peek { .. } = errand.action {
                     charges.push(self.sight(errand.claim, Some((row, answer.now))));
                 } else if let Some(entry) = self.limits.get_mut(errand.claim.limit) {
                     charges.extend(entry.remote(errand.table).answered(errand, row, answer.now, &mut self.context));

@@ -20,6 +20,8 @@ pub struct Engine {
     pub(super) plans: Vec<(usize, usize)>,
     /// What only the fleet's store can decide. Empty between requests.
     pub(super) asks: Vec<Errand>,
+    /// The limits whose bindings lead the call that is under way.
+    pub(super) bound: Vec<usize>,
     pub(super) has_queues: bool,
     pub(super) has_shadows: bool,
     pub(super) has_last: bool,
@@ -43,6 +45,8 @@ pub(super) struct Entry {
     pub table: u64,
     /// The name that stays when `max_keys` changes, if the limit holds across the fleet.
     pub fleet: Option<u64>,
+    /// False once the store has said that it keeps the limit under `table`.
+    pub may_have_moved: bool,
 }
 
 impl Entry {
@@ -92,6 +96,7 @@ impl Engine {
                 estimate: limit.cost.estimate,
                 table: limit.table_id(&policy.namespace),
                 fleet: limit.fleet.then(|| limit.lasting_id(&policy.namespace)),
+                may_have_moved: limit.fleet,
                 slot: Slot::default(),
                 limiter,
             });
@@ -102,6 +107,7 @@ impl Engine {
             store: store.clone(),
             plans: Vec::new(),
             asks: Vec::new(),
+            bound: Vec::new(),
             has_queues: limits.iter().any(|entry| entry.turn == Turn::Before),
             has_shadows: policy.limits.iter().any(Limit::shadows_some),
             has_last: limits.iter().any(|entry| entry.turn == Turn::Last),

@@ -16,6 +16,10 @@ const URGENT: usize = 4_096;
 const CHORES: usize = 16_384;
 /// How many of each go in one call. It keeps the script to a few milliseconds.
 pub const BATCH: usize = 128;
+/// What the rows of a batch may come to, and how much of that urgent jobs have whatever the chores take. Envoy
+/// closes its half of the connection after a call, and Redis then drops what its socket has not taken.
+const REPLY_BYTES: usize = 24 << 10;
+const URGENT_BYTES: usize = 4 << 10;
 /// A call's timeout is counted in this many slices, and one tick counts one at most. A call takes
 /// several turns of Envoy's event loop, and a busy worker's slow turns must not pass for an outage.
 const SLICES: u64 = 8;
@@ -25,6 +29,8 @@ const START_UP: Span = Span::secs(2);
 pub trait Job {
     /// Whether it is of use only now. Such a job fails in an outage, and a chore keeps until Redis is back.
     fn is_urgent(&self) -> bool;
+    /// The most that it adds to a reply.
+    fn reply_bytes(&self) -> usize;
     /// Takes on the work of a later chore, if the two can be one.
     fn absorb(&mut self, later: &Self) -> bool;
 }
@@ -151,10 +157,18 @@ impl<J: Job> Client<J> {
             self.turn = (calling || poll.is_some()).then(|| (self.link.take_turn(now), poll));
         }
         let (_, poll) = self.turn.take_if(|(turn, _)| *turn <= now)?;
-        let mut jobs = Vec::new();
+        let (mut jobs, mut room) = (Vec::new(), REPLY_BYTES);
         // Chores go first, so that a request finds the refund or the reset that came before it.
         for queue in [&mut self.chores, &mut self.urgent] {
-            jobs.extend(queue.drain(..queue.len().min(BATCH)));
+            let mut count = 0;
+            // The first goes whatever its size.
+            while let Some(job) = queue.get(count).filter(|job| count == 0 || job.reply_bytes() <= room)
+                && count < BATCH
+            {
+                (count, room) = (count + 1, room.saturating_sub(job.reply_bytes()));
+            }
+            jobs.extend(queue.drain(..count));
+            room = room.max(URGENT_BYTES);
         }
         self.due = if self.chores.is_empty() && self.urgent.is_empty() { Time::NEVER } else { now };
         Some((jobs, poll))

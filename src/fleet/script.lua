@@ -8,6 +8,9 @@
 local call, floor, fmod, min, max = redis.call, math.floor, math.fmod, math.min, math.max
 local MAX_STORED, FEED_LENGTH, POLL_LENGTH, LONGEST = 4e15, 100000, 250, 4e14
 local CONTINUOUS, ALIGNED, CYCLE, CLOCK_MENDED, DAY = 0, 2, 3, 3.6e9, 8.64e10
+-- Across a network Redis may drop the end of a reply that is much longer than REPLY_BYTES. Usage is given in full
+-- only up to ROWS_BYTES, and each feed has PAGE_BYTES at least.
+local REPLY_BYTES, ROWS_BYTES, PAGE_BYTES = 32768, 24576, 2048
 local TAKE, ADJUST, USAGE, CLOSE, RESET, PEEK, BIND = 1, 2, 3, 4, 5, 6, 7
 
 local time = call('TIME')
@@ -159,9 +162,9 @@ local function take(ops, keys, first, last, rows)
     local stored, full = load_bucket(keys[i], op)
     local state, level = advanced(op, stored)
     local ready, room = now, max(op[2] - max(op[9], 1), 0)
-    if level > room then ready = min(refilled(op, state, state[1] - room), full > 0 and full or 2^53) end
+    if level > room then ready = refilled(op, state, state[1] - room) end
     local fits = (ready - now <= op[8] and state[1] + op[9] <= MAX_STORED) and 1 or 0
-    admitted, judged[i] = min(admitted, fits), {state, level, min(ready, 2^53 - 1), fits}
+    admitted, judged[i] = min(admitted, fits), {state, level, min(ready, full > 0 and full or 2^53 - 1), fits}
   end
   for i = first, last do
     local op, lease = ops[i], 0
@@ -222,17 +225,31 @@ local function usage(key, op)
   return state
 end
 
+-- The short form of a row of usage: one cell with all that is in the window, and a zero that makes its length even.
+local function total(row, window, width)
+  local start, sum = row[1] - fmod(row[1], width), 0
+  for i = 2, #row - 1, 2 do
+    if (row[i] == 0 and row[1] or start - (row[i] - 1) * width) + window > max(now, row[1]) then
+      sum = min(sum + row[i + 1], MAX_STORED)
+    end
+  end
+  return {row[1], 0, sum, 0}
+end
+
 -- A key of ours is the namespace's prefix, then its table and its fingerprint: 32 hex digits.
 local prefix = KEYS[1]:sub(1, -#'sequence' - 1)
 
 -- {code, the halves of a table}. A limit's state stays in the first table that it was known by.
+-- The row is empty if that is this one.
 local stored_as, known_as = {}, {}
 local function bind(key, op)
   local first = load(key, 3)
   if #first == 0 or max(first[1], first[2]) >= 2^32 then first = {op[2], op[3], 0} end
   if first[3] < now then save(key, {first[1], first[2], now + DAY}, 400 * DAY) end
   local own, stored = string.format('%08x%08x', op[2], op[3]), string.format('%08x%08x', first[1], first[2])
-  if own ~= stored then stored_as[own], known_as[stored], known_as[own] = stored, own, known_as[own] or '' end
+  if own == stored then return {} end
+  stored_as[own], known_as[stored], known_as[own] = stored, own, known_as[own] or ''
+  return {1}
 end
 
 -- {code, the digest of the value that the proxy knows, life, perhaps a new value}. A value begins with its digest.
@@ -268,10 +285,11 @@ for i = 1, #ARGV - 1 do
     save(key, {0}, 6e7)
     publish(KEYS[3], key, 6e7)
   elseif op[1] == PEEK then
+    -- {code, and for usage its window and cell width}
     rows[i + 1] = load(key)
     table.insert(rows[i + 1], #rows[i + 1] > 0 and full_by(key) or 0)
   elseif op[1] == BIND then
-    bind(key, op)
+    rows[i + 1] = bind(key, op)
   else
     rows[i + 1] = swap(key, op, ARGV[i + 1]:sub(25))
   end
@@ -290,25 +308,40 @@ local function is_ours(key)
   return #key == #prefix + 32 and key:sub(1, #prefix) == prefix and not key:find('[^0-9a-f]', -32)
 end
 
-local header = {now, 0, 0, 0}
+local function bytes(row) return 8 + (type(row) == 'string' and #row or 8 * #row) end
+local header, size = {now, 0, 0, 0}, 0
+rows[1] = header
+for _, row in ipairs(rows) do size = size + bytes(row) end
+for i = #ops, 1, -1 do
+  if size <= ROWS_BYTES then break end
+  local op, row = ops[i], rows[i + 1]
+  if (op[1] == USAGE or op[1] == PEEK) and op[3] and #row > 4 then
+    rows[i + 1], size = total(row, op[2], op[3]), size - 8 * (#row - 4)
+  end
+end
+
 for n, cursor in ipairs(read(ARGV[1])) do
   -- A cursor from the future was another server's.
   if cursor > sequence then cursor = 0 end
   local changed = call('ZRANGEBYSCORE', KEYS[n + 1], whole(cursor + 1), whole(sequence), 'WITHSCORES', 'LIMIT', 0, POLL_LENGTH)
+  local most = max(REPLY_BYTES - (2 - n) * PAGE_BYTES, size + PAGE_BYTES)
   for i = 1, #changed, 2 do
+    if size >= most then
+      header[4] = 1
+      break
+    end
     local key, score, row = changed[i], tonumber(changed[i + 1]), {}
     local name = (known_as[key:sub(-32, -17)] or key:sub(-32, -17)) .. key:sub(-16)
     cursor = floor(score)
     if cursor == score and is_ours(key) and #name == 32 then
       for at = 1, 25, 8 do row[#row + 1] = tonumber(name:sub(at, at + 7), 16) end
       for _, number in ipairs(load(key)) do row[#row + 1] = number end
-      if #row > 4 then rows[#rows + 1] = row end
+      if #row > 4 then rows[#rows + 1], size = row, size + bytes(row) end
     end
   end
   header[n + 1] = cursor
   if #changed == 2 * POLL_LENGTH then header[4] = 1 end
 end
-rows[1] = header
 
 for i, row in ipairs(rows) do
   row = type(row) == 'string' and row or pack(row)

@@ -114,7 +114,8 @@ impl Tokens {
 
     #[inline(never)]
     fn timed(self, bucket: &Bucket) -> Self {
-        Self { full_by: self.refilled_to(bucket, Amount::ZERO), ..self }
+        // `NEVER` is for a record that is not self-timed.
+        Self { full_by: self.refilled_to(bucket, Amount::ZERO).min(Time(Time::NEVER.0 / 2)), ..self }
     }
 
     /// What is spent and when it will be back, by a self-timed record alone. It knows of no step before the last.
@@ -208,7 +209,16 @@ impl Level {
     pub fn take(&self, bucket: &Bucket, now: Now, cost: Amount) -> (Time, Option<Self>) {
         let ready = self.ready_at(bucket, now, cost);
         let tokens = self.tokens.charged(bucket, self.tokens.spent + cost);
-        let admitted = ready - now.steady <= bucket.max_wait && tokens.spent <= Amount::MAX_STORED;
-        (ready, admitted.then_some(Self { tokens, spent: self.spent + cost }))
+        let in_time =
+            ready <= now.steady || (ready - now.steady <= bucket.max_wait && self.can_wait(bucket, now, cost));
+        (ready, (in_time && tokens.spent <= Amount::MAX_STORED).then_some(Self { tokens, spent: self.spent + cost }))
+    }
+
+    /// Whether these numbers alone bring the tokens within `max_wait`. A reservation times the record anew, so one
+    /// that waited for `full_by` would make what a larger plan spent into a debt of the smaller.
+    #[inline(never)]
+    fn can_wait(&self, bucket: &Bucket, now: Now, cost: Amount) -> bool {
+        let untimed = Self { tokens: Tokens { full_by: Time::NEVER, ..self.tokens }, ..*self };
+        untimed.ready_at(bucket, now, cost) - now.steady <= bucket.max_wait
     }
 }

@@ -33,8 +33,10 @@ pub enum Action {
         hold: Span,
     },
     Reset,
-    /// Reads a key, and changes nothing.
-    Peek,
+    /// Reads a key, and changes nothing. With its `window`, usage may come as a total.
+    Peek {
+        window: Option<Span>,
+    },
     /// Lets `table` stand, in the rest of the call, for the one that the limit was first known by.
     Bind {
         table: u64,
@@ -50,6 +52,15 @@ pub enum Action {
 impl Action {
     pub fn on(&self, table: u64, key: Fingerprint) -> Operation {
         Operation { table, key, numbers: self.numbers() }
+    }
+
+    /// The most bytes of its row that the script cannot shorten.
+    pub fn reply_bytes(&self) -> usize {
+        match self {
+            Self::Take { .. } => 72,
+            Self::Swap { .. } => 32 << 10,
+            _ => 40,
+        }
     }
 
     fn numbers(&self) -> Vec<i64> {
@@ -80,7 +91,10 @@ impl Action {
             }
             Self::Close { hold } => vec![4, hold.0.cast_signed()],
             Self::Reset => vec![5],
-            Self::Peek => vec![6],
+            Self::Peek { window } => {
+                let shape = window.into_iter().flat_map(|window| [window.0, Window::cell_width(window)]);
+                [6].into_iter().chain(shape.map(u64::cast_signed)).collect()
+            }
             Self::Bind { table } => vec![7, (table >> 32).cast_signed(), (table as u32).into()],
             Self::Swap { known, life, ref new } => {
                 [8, known, life.0].iter().chain(new).map(|it| it.cast_signed()).collect()
@@ -111,6 +125,11 @@ impl Row {
     /// The state in the answer to a peek, which has its key's expiry last.
     pub fn peeked(&self) -> Self {
         Self(self.0.split_last().map_or(Vec::new(), |(_, state)| state.to_vec()))
+    }
+
+    /// Whether a long reply has cut the answer to a report of usage down to one cell.
+    pub fn is_total(&self) -> bool {
+        self.0.len() == 4
     }
 
     pub fn taken(&self) -> Taken {

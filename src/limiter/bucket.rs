@@ -110,12 +110,14 @@ pub(super) fn stand(charge: &mut Charge, bucket: &Bucket, level: &Level, now: No
 
 #[inline(always)]
 fn standing(bucket: &Bucket, level: &Level, cost: Amount, now: Now) -> Standing {
+    let (full_at, next_at) = (level.full_at(bucket, now), level.ready_at(bucket, now, cost));
     Standing {
         quota: bucket.capacity,
         used: level.spent,
         remaining: bucket.capacity - level.spent,
-        recovered_at: level.full_at(bucket, now),
-        next_at: level.ready_at(bucket, now, cost),
+        // With no capacity there is no refill to go by.
+        recovered_at: if bucket.capacity == Amount::ZERO { full_at.min(next_at) } else { full_at },
+        next_at,
     }
 }
 

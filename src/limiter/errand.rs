@@ -38,7 +38,11 @@ impl Job {
 
 impl fleet::Job for Job {
     fn is_urgent(&self) -> bool {
-        matches!(self.errands.first(), Some(Errand { action: Action::Take { .. } | Action::Peek, .. }))
+        matches!(self.errands.first(), Some(Errand { action: Action::Take { .. } | Action::Peek { .. }, .. }))
+    }
+
+    fn reply_bytes(&self) -> usize {
+        self.errands.iter().map(|errand| errand.action.reply_bytes()).sum()
     }
 
     fn absorb(&mut self, later: &Self) -> bool {

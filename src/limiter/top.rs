@@ -20,8 +20,8 @@ use crate::units::{Amount, Fingerprint, Now, Secret, Span, Time};
 const INTERVAL: Span = Span::SECOND;
 /// After a swap that met a newer list.
 const AGAIN: Span = Span::millis(50);
-/// The most bytes of a key's text.
-const TEXT: usize = 200;
+/// The most bytes of a key's text. A full list then takes 31 KB of the store's reply.
+const TEXT: usize = 80;
 /// The list's name in the fleet's store is the limit's lasting id, and this.
 const KEY: Fingerprint = Fingerprint(1);
 /// The store takes a list as numbers of this many bytes, which a double holds exactly.
@@ -76,8 +76,10 @@ impl Top {
             (seen.used, seen.at, seen.until, seen.variant) = (used, at, until, variant);
             return;
         }
-        let text = charge.claim.shown.as_deref().unwrap_or_default();
-        let text = (0..=TEXT).rev().find_map(|end| text.get(..end.min(text.len()))).unwrap_or_default().into();
+        let text = match charge.claim.shown.as_deref().unwrap_or_default() {
+            text if text.len() <= TEXT => text.into(),
+            text => [(0..=TEXT - 3).rev().find_map(|end| text.get(..end)).unwrap_or_default(), "..."].concat().into(),
+        };
         self.unmerged.push(Heavy { key, used, at, until, variant, text });
         self.keys.push(key);
         self.next_merge = self.next_merge.min(now.steady + INTERVAL);

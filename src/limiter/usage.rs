@@ -129,7 +129,11 @@ impl Remote for Windows {
 
     /// Takes what the record has not sent yet.
     fn prepare(&mut self, errand: &Errand, context: &mut Context) -> Option<Action> {
-        let Action::Usage { window, .. } = errand.action else { return errand.as_of(context.now.steady) };
+        let window = match errand.action {
+            Action::Usage { window, .. } => window,
+            Action::Peek { .. } => return Some(Action::Peek { window: Some(self.terms.length()) }),
+            _ => return errand.as_of(context.now.steady),
+        };
         let (mut change, now) = (0, context.now.steady);
         let taken = self.change(errand.table, errand.claim.key, now, &mut |old, own| {
             // After an outage, part of it may have left the window.
@@ -140,7 +144,8 @@ impl Remote for Windows {
     }
 
     fn answered(&mut self, errand: Errand, row: &Row, clock: Time, context: &mut Context) -> Option<Charge> {
-        if let Action::Usage { .. } = errand.action {
+        // In place of a total, the feed brings the cells.
+        if matches!(errand.action, Action::Usage { .. }) && !row.is_total() {
             self.adopt(errand.table, errand.claim.key, row, clock, context.now.steady);
         }
         None

@@ -28,7 +28,8 @@ pub fn rfc3339(text: &str) -> Option<Time> {
     if offset == "Z" {
         return Some(local);
     }
-    let (hours, minutes) = offset.get(1..)?.split_once(':')?;
-    let shift = Span::secs(60 * (60 * u64::from(hours.parse::<u8>().ok()?) + u64::from(minutes.parse::<u8>().ok()?)));
+    let (hours, minutes) = offset.strip_prefix(['+', '-'])?.split_once(':')?;
+    let part = |text: &str, most| text.parse::<u8>().ok().filter(|it| text.len() == 2 && *it <= most).map(u64::from);
+    let shift = Span::secs(60 * (60 * part(hours, 23)? + part(minutes, 59)?));
     Some(if offset.starts_with('+') { local - shift } else { local + shift })
 }

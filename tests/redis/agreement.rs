@@ -5,7 +5,7 @@ use std::time::Instant;
 use tidegate::fleet::Operation;
 use tidegate::limit::{Tokens, Window};
 use tidegate::limiter::{Action, Taken};
-use tidegate::policy::{Bucket, Pace};
+use tidegate::policy::{Bucket, Cycle, Pace};
 use tidegate::sim::Random;
 use tidegate::units::{Amount, Fingerprint, Now, Span, Time};
 
@@ -44,7 +44,16 @@ pub fn any_bucket(random: &Random, pace: Pace) -> Bucket {
     let every =
         Span(if random.below(3) == 0 { 1_000 * number(random, 60_000) } else { number(random, YEAR).max(1_000) });
     let max_wait = Span(if random.below(2) == 0 { 0 } else { part(random, (4 * every.0).min(Span::DAY.0)) });
-    Bucket::new(capacity, refill, every, pace, max_wait)
+    let max_debt = (random.below(3) == 0).then(|| Amount(part(random, (4 * capacity.0).min(Amount::MAX.0))));
+    let mut bucket = Bucket { max_debt, ..Bucket::new(capacity, refill, every, pace, max_wait) };
+    if pace == Pace::Aligned && random.below(3) > 0 {
+        let months = [0, 0, 1, 1, 3, 12][random.below(6)];
+        bucket.cycle = Some(Cycle { months, start: Time(part(random, 3 * START.0)) });
+        if months > 0 {
+            [bucket.every, bucket.step] = [30, 31].map(|days| Span(Span::DAY.0 * days * u64::from(months)));
+        }
+    }
+    bucket
 }
 
 /// One key's bucket as Rust has it, with the charges that may yet be refunded.
@@ -113,7 +122,7 @@ fn buckets_agree_on_random_histories() {
     let (mut admitted, mut refused, mut waited, mut huge) = (0, 0, 0, 0);
     for seed in 0..150 {
         let (random, mut time) = (Random::new(seed), START + Span(seed * 7_919));
-        let pace = [Pace::Continuous, Pace::Continuous, Pace::Stepped, Pace::Aligned][random.below(4)];
+        let pace = [Pace::Continuous, Pace::Continuous, Pace::Stepped, Pace::Aligned, Pace::Aligned][random.below(5)];
         let model = |n| Model {
             key: 2 * seed + n,
             bucket: any_bucket(&random, pace),

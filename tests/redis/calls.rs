@@ -9,6 +9,12 @@ pub const ADJUST: i64 = 2;
 pub const USAGE: i64 = 3;
 pub const CLOSE: i64 = 4;
 pub const RESET: i64 = 5;
+pub const PEEK: i64 = 6;
+pub const BIND: i64 = 7;
+pub const SWAP: i64 = 8;
+/// Release 0.1's permissions, and the test's clock.
+pub const USER: &str = "ACL SETUSER tidegate on >password ~tidegate:* ~clock \
+                        +eval +time +get +set +zadd +zrangebyscore +zremrangebyrank +pttl +pexpire";
 
 #[derive(Clone, Debug, Default)]
 pub struct Call {
@@ -28,8 +34,15 @@ pub fn client_key(table: u64, fingerprint: u64) -> String {
 
 pub fn on_bucket(code: i64, bucket: &Bucket, slowest: &Bucket, rest: [i64; 4]) -> Vec<i64> {
     let pace = [Pace::Continuous, Pace::Stepped, Pace::Aligned].iter().position(|it| *it == bucket.pace).unwrap();
-    let shape = [bucket.capacity.0, bucket.gain.0, bucket.step.0, pace as u64, slowest.gain.0, slowest.step.0];
-    [&[code][..], &shape.map(u64::cast_signed), &rest].concat()
+    let pace = if bucket.cycle.is_some() { 3 } else { pace as u64 };
+    let [slow_gain, slow_step] = if bucket.self_timed { [0; 2] } else { [slowest.gain.0, slowest.step.0] };
+    let shape = [bucket.capacity.0, bucket.gain.0, bucket.step.0, pace, slow_gain, slow_step];
+    let mut numbers = [&[code][..], &shape.map(u64::cast_signed), &rest].concat();
+    if bucket.cycle.is_some() || bucket.max_debt.is_some() {
+        let (months, start) = bucket.cycle.map_or((0, 0), |cycle| (cycle.months.into(), cycle.start.0));
+        numbers.extend([bucket.max_debt.unwrap_or(bucket.capacity).0, months, start].map(u64::cast_signed));
+    }
+    numbers
 }
 
 pub fn doubles(numbers: &[i64]) -> Vec<u8> {

@@ -5,13 +5,11 @@ use tidegate::policy::{Bucket, Pace};
 use tidegate::sim::Redis;
 use tidegate::units::{Amount, Span, Time};
 
-use crate::calls::{ADJUST, CLOSE, Call, RESET, SCRIPT, TAKE, USAGE, client_key, doubles, key, on_bucket, rows, words};
+use crate::calls::{ADJUST, BIND, CLOSE, Call, PEEK, RESET, SCRIPT, SWAP, TAKE, USAGE, USER};
+use crate::calls::{client_key, doubles, key, on_bucket, rows, words};
 use crate::server::{PROGRAMS, Server};
 
 const NOW: Time = Time(1_893_456_000_000_000);
-/// Release 0.1's permissions, and the test's clock.
-const USER: &str = "ACL SETUSER tidegate on >password ~tidegate:* ~clock \
-                    +eval +time +get +set +zadd +zrangebyscore +zremrangebyrank +pttl +pexpire";
 
 /// Commands that each fill `key` with something foreign.
 fn intrusions(key: &str) -> Vec<Vec<u8>> {
@@ -44,6 +42,8 @@ fn every_key_counts_as_missing_whatever_it_holds_under_the_released_permissions(
         vec![USAGE, 30_000_000, 1_000_000, 100],
         vec![CLOSE, 60_000_000],
         vec![RESET],
+        vec![PEEK],
+        vec![BIND, 77, 77],
     ];
     let operations = Vec::from_iter((1..).map(|table| client_key(table, 1)).zip(operations));
     let names = ["sequence", "usage-feed", "gate-feed"].map(key);
@@ -88,4 +88,23 @@ fn foreign_members_neither_hold_up_a_feeds_readers_nor_crowd_ours_out() {
         changes.extend(rows);
     }
     assert_eq!(changes, [[0, 1, 0, 2, NOW.0.cast_signed() + 1_000]]);
+}
+
+#[test]
+#[ignore = "needs redis-server and valkey-server"]
+fn a_list_replaces_whatever_its_key_holds_by_the_second_swap_under_the_released_permissions() {
+    for program in PROGRAMS {
+        let server = Server::start_program(program, "foreign-list");
+        server.send(&[words(USER), words("QUIT")].concat());
+        let swap = |known, new: &[i64]| {
+            let operations = vec![(client_key(1, 1), [&[SWAP, known, 60_000_000], new].concat())];
+            let call = Call { cursors: Vec::new(), operations }.bytes(SCRIPT);
+            rows(&server.call(&[words("AUTH tidegate password"), call].concat(), NOW)).remove(1)
+        };
+        for intrusion in intrusions(&client_key(1, 1)) {
+            server.send(&[words("FLUSHALL"), intrusion.clone(), words("QUIT")].concat());
+            assert_eq!(swap(swap(0, &[])[0], &[5, 6, 7]), [5], "{program}: {}", intrusion.escape_ascii());
+            assert_eq!(swap(0, &[9, 9]), [5, 6, 7]);
+        }
+    }
 }

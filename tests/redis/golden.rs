@@ -1,18 +1,24 @@
-//! What release 0.1 kept in Redis and in a fleet proxy's shared data. See tests/golden/README.md.
+//! What each release kept in Redis and in a fleet proxy's shared data. See tests/golden/README.md.
 
 use std::rc::Rc;
 
+use serde_json::Value;
 use tidegate::policy::Policy;
 use tidegate::sim::{Exchange, Memory, Options, Proxy, Request, Response};
-use tidegate::units::Span;
+use tidegate::units::{Span, Time};
 
+use crate::mirror::START;
 use crate::server::Server;
 
 const POLICY: &[u8] = include_bytes!("../golden/0.1/fleet-policy.json");
 const REDIS: &str = include_str!("../golden/0.1/fleet-redis.txt");
 const SHARED_DATA: &str = include_str!("../golden/0.1/fleet-shared-data.txt");
+const QUOTAS_POLICY: &[u8] = include_bytes!("../golden/0.2/quotas-policy.json");
+const QUOTAS_REDIS: &str = include_str!("../golden/0.2/quotas-redis.txt");
+const QUOTAS_SHARED_DATA: &str = include_str!("../golden/0.2/quotas-shared-data.txt");
 
-/// A line for each value, `KEY HEX`, and for each entry of a feed, `KEY SCORE MEMBER`.
+/// A line for each value, `KEY HEX`, and for each entry of a feed, `KEY SCORE MEMBER`. With an argument, also
+/// `KEY expires MILLISECONDS`.
 const DUMP: &str = "
 local keys, lines = redis.call('KEYS', 'tidegate:*'), ''
 table.sort(keys)
@@ -25,6 +31,7 @@ for _, key in ipairs(keys) do
     local hex = redis.call('GET', key):gsub('.', function(byte) return string.format('%02x', byte:byte()) end)
     lines = lines .. key .. ' ' .. hex .. '\\n'
   end
+  if ARGV[1] then lines = lines .. string.format('%s expires %.0f\\n', key, redis.call('PEXPIRETIME', key)) end
 end
 return lines";
 
@@ -34,12 +41,19 @@ struct Fleet {
 }
 
 impl Fleet {
-    fn new(name: &str, memory: &Rc<Memory>) -> Self {
-        let mut options = Options { seed: 1, shared: memory.clone(), ..Options::default() };
+    /// A key's expiry is a part of what a sold quota stores.
+    fn with_quotas(name: &str, memory: &Rc<Memory>) -> Self {
+        let mut fleet = Self::new(name, (QUOTAS_POLICY, START), memory);
+        fleet.server.simulate_expiry();
+        fleet
+    }
+
+    fn new(name: &str, (policy, start): (&[u8], Time), memory: &Rc<Memory>) -> Self {
+        let mut options = Options { seed: 1, start, shared: memory.clone(), ..Options::default() };
         options.environment.add("SECRET", "the secret of the golden fleet");
         options.environment.add("PASSWORD", "password");
         // The login fails, since there is no such user, and Redis's default user needs none.
-        Self { server: Server::start(name), proxy: Proxy::new(Policy::load(POLICY).unwrap().into(), options).unwrap() }
+        Self { server: Server::start(name), proxy: Proxy::new(Policy::load(policy).unwrap().into(), options).unwrap() }
     }
 
     fn run(&mut self, millis: u64) {
@@ -51,8 +65,36 @@ impl Fleet {
         }
     }
 
+    /// What Redis holds, and what the proxy does.
+    fn dumps(&self, memory: &Memory, arguments: &[&[u8]]) -> [String; 2] {
+        let line = |(name, value)| format!("{} {}\n", hex::encode(name), hex::encode(value));
+        [String::from_utf8(self.server.eval(DUMP, arguments)).unwrap(), memory.dump().into_iter().map(line).collect()]
+    }
+
+    /// Ten seconds after the dump was made.
+    fn restore(&mut self, dump: &str) {
+        self.proxy.set_clock(self.proxy.now() + Span::secs(10));
+        for line in dump.lines() {
+            match *Vec::from_iter(line.split(' ').map(str::as_bytes)) {
+                [key, value] => {
+                    self.server.eval("redis.call('SET', unpack(ARGV)) return ''", &[key, &hex::decode(value).unwrap()])
+                }
+                [key, b"expires", at] => {
+                    self.server.eval("redis.call('PEXPIREAT', unpack(ARGV)) return ''", &[key, at])
+                }
+                ref entry => self.server.eval("redis.call('ZADD', unpack(ARGV)) return ''", entry),
+            };
+        }
+        self.run(100);
+    }
+
+    fn ask(&mut self, route: &str) -> Value {
+        serde_json::from_slice(&self.get(&format!("/.tidegate/{route}"), 500).reply.unwrap().body).unwrap()
+    }
+
     fn get(&mut self, path: &str, status: u16) -> Exchange {
-        let id = self.proxy.send(0, &Request::new("GET", path).header("x-key", "ann"));
+        let request = Request::new("GET", path).header("x-key", "ann").header("authorization", "Bearer token");
+        let id = self.proxy.send(0, &request.header("x-quota", "50").header("x-cycle", "2029-10-31T06:00:00Z"));
         self.run(10);
         self.proxy.respond(id, &Response::new(status));
         self.proxy.end(id).unwrap().clone()
@@ -63,31 +105,23 @@ impl Fleet {
 #[ignore = "needs redis-server"]
 fn this_build_writes_the_same_bytes() {
     let memory = Rc::new(Memory::default());
-    let mut fleet = Fleet::new("writes", &memory);
+    let mut fleet = Fleet::new("writes", (POLICY, Options::default().start), &memory);
     fleet.get("/gate", 429);
     for (path, count) in [("/usage", 2), ("/daily", 5), ("/small", 3), ("/own", 1), ("/hot", 40)] {
         (0..count).for_each(|_| assert_eq!(fleet.get(path, 200).status(), Some(200)));
     }
-    let redis = String::from_utf8(fleet.server.eval(DUMP, &[])).unwrap();
-    let line = |(name, value)| format!("{} {}\n", hex::encode(name), hex::encode(value));
-    let shared: String = memory.dump().into_iter().map(line).collect();
-    assert!(redis == REDIS && shared == SHARED_DATA, "in Redis:\n{redis}\nin shared data:\n{shared}");
+    let [redis, shared] = fleet.dumps(&memory, &[]);
+    // Release 0.1 did not keep the names of the limits' tables, and each of those takes a number of the sequence.
+    let is_state = |line: &&str| !line.contains("0000000000000000 ") && !line.contains(":sequence ");
+    let is_same = redis.lines().filter(is_state).eq(REDIS.lines().filter(is_state));
+    assert!(is_same && shared == SHARED_DATA, "in Redis:\n{redis}\nin shared data:\n{shared}");
 }
 
 #[test]
 #[ignore = "needs redis-server"]
 fn a_new_proxy_goes_on_from_what_redis_holds() {
-    let mut fleet = Fleet::new("reads", &Rc::default());
-    fleet.proxy.set_clock(fleet.proxy.now() + Span::secs(10));
-    for line in REDIS.lines() {
-        match *Vec::from_iter(line.split(' ').map(str::as_bytes)) {
-            [key, value] => {
-                fleet.server.eval("redis.call('SET', unpack(ARGV)) return ''", &[key, &hex::decode(value).unwrap()])
-            }
-            ref entry => fleet.server.eval("redis.call('ZADD', unpack(ARGV)) return ''", entry),
-        };
-    }
-    fleet.run(100);
+    let mut fleet = Fleet::new("reads", (POLICY, Options::default().start), &Rc::default());
+    fleet.restore(REDIS);
     for (path, status, header, expected) in [
         ("/small", 429, "retry-after", "1190"),
         ("/daily", 200, "x-ratelimit-remaining", "94"),
@@ -98,5 +132,54 @@ fn a_new_proxy_goes_on_from_what_redis_holds() {
     ] {
         let exchange = fleet.get(path, 200);
         assert_eq!((exchange.status(), exchange.headers.text(header)), (Some(status), Some(expected)), "{path}");
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn what_the_release_counted_outlasts_an_upgrade_and_then_a_change_of_max_keys() {
+    let mut fleet = Fleet::new("resized", (POLICY, Options::default().start), &Rc::default());
+    fleet.restore(REDIS);
+    let mut policy: Value = serde_json::from_slice(POLICY).unwrap();
+    policy["limits"].as_object_mut().unwrap().values_mut().for_each(|limit| limit["max_keys"] = 77.into());
+    fleet.proxy.set_policy(Policy::load(policy.to_string().as_bytes()).unwrap().into()).unwrap();
+    fleet.run(100);
+    for (path, header, expected) in [
+        ("/small", "retry-after", "1190"),
+        ("/daily", "x-ratelimit-remaining", "94"),
+        ("/gate", "retry-after", "890"),
+        ("/usage", "x-ratelimit-remaining", "70"),
+    ] {
+        assert_eq!(fleet.get(path, 200).headers.text(header), Some(expected), "{path}");
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn this_build_writes_the_same_bytes_for_sold_quotas() {
+    let memory = Rc::new(Memory::default());
+    let mut fleet = Fleet::with_quotas("writes-quotas", &memory);
+    (0..3).for_each(|_| assert_eq!(fleet.get("/", 200).status(), Some(200)));
+    fleet.run(1_200);
+    let [redis, shared] = fleet.dumps(&memory, &[b"expiries"]);
+    assert!(redis == QUOTAS_REDIS && shared == QUOTAS_SHARED_DATA, "in Redis:\n{redis}\nin shared data:\n{shared}");
+}
+
+#[test]
+#[ignore = "needs redis-server"]
+fn a_proxy_goes_on_from_the_sold_quotas_that_redis_and_shared_data_hold() {
+    let memory = Rc::new(Memory::default());
+    // The lists, and the limit that is not the fleet's.
+    for (name, value) in QUOTAS_SHARED_DATA.lines().map(|line| line.split_once(' ').unwrap()) {
+        memory.put(&hex::decode(name).unwrap(), &hex::decode(value).unwrap());
+    }
+    for (memory, limit) in [(memory, "own"), (Rc::default(), "monthly")] {
+        let mut fleet = Fleet::with_quotas("reads-quotas", &memory);
+        fleet.restore(QUOTAS_REDIS);
+        let top = fleet.ask(&format!("top?limit={limit}"));
+        assert_eq!((top["keys"][0]["key"].as_str(), top["keys"][0]["used"].as_u64()), (Some("ann"), Some(3)));
+        let key = fleet.ask(&format!("key?limit={limit}&header:x-key=ann&header:x-quota=50&header:x-cycle=1888120800"));
+        // 31 January 2100, 06:00.
+        assert_eq!((key["remaining"].as_u64(), key["reset"].as_u64()), (Some(47), Some(4_105_058_400)));
     }
 }

@@ -6,4 +6,5 @@ mod events;
 mod foreign;
 mod golden;
 mod mirror;
+mod months;
 mod server;

@@ -8,22 +8,25 @@ use tidegate::sim::{Random, Redis};
 use tidegate::units::{Amount, Span, Time};
 
 use crate::agreement::{YEAR, any_bucket, number, part};
-use crate::calls::{ADJUST, CLOSE, Call, RESET, SCRIPT, TAKE, USAGE, client_key, on_bucket, rows, words};
-use crate::server::{PROGRAMS, Server};
+use crate::calls::{ADJUST, BIND, CLOSE, Call, PEEK, RESET, SCRIPT, SWAP, TAKE, USAGE, USER};
+use crate::calls::{client_key, on_bucket, rows, words};
+use crate::server::{CLOCK, PROGRAMS, Server};
 
 /// In the year 2100, so that the real clock expires nothing.
-const START: Time = Time(4_102_444_800_000_000);
-const CLOCK: &str = include_str!("clock.lua");
+pub const START: Time = Time(4_102_444_800_000_000);
 
-struct Pair {
+pub struct Pair {
     real: Server,
     simulated: Redis,
-    now: Time,
+    pub now: Time,
 }
 
 impl Pair {
-    fn new(program: &str, name: &str) -> Self {
-        Self { real: Server::start_program(program, name), simulated: Redis::default(), now: START }
+    pub fn new(program: &str, name: &str) -> Self {
+        let real = Server::start_program(program, name);
+        // The simulated clock needs four commands more.
+        real.send(&[words(&format!("{USER} +keys +del +pexpiretime +pexpireat")), words("QUIT")].concat());
+        Self { real, simulated: Redis::default(), now: START }
     }
 
     fn flush(&mut self) {
@@ -32,12 +35,12 @@ impl Pair {
     }
 
     /// The rows that both answer with.
-    fn run(&mut self, call: &Call) -> Vec<Vec<i64>> {
-        let set_clock = words(&format!("SET clock {}", self.now.0));
+    pub fn run(&mut self, call: &Call) -> Vec<Vec<i64>> {
+        let set_clock = [words("AUTH tidegate password"), words(&format!("SET clock {}", self.now.0))].concat();
         let real = self.real.send(&[set_clock, call.bytes(&[CLOCK, SCRIPT].concat())].concat());
         let simulated = self.simulated.call(&call.bytes(SCRIPT), self.now);
         assert_eq!(rows(&simulated), rows(&real), "{call:?}");
-        assert_eq!(real.strip_prefix(b"+OK\r\n"), Some(&*simulated), "{call:?}");
+        assert_eq!(real.strip_prefix(b"+OK\r\n+OK\r\n"), Some(&*simulated), "{call:?}");
         let keys = self.real.eval("return table.concat(redis.call('KEYS', 'tidegate:*'), ' ')", &[]);
         let keys = BTreeSet::from_iter(str::from_utf8(&keys).unwrap().split(' '));
         assert_eq!(BTreeSet::from_iter(self.simulated.keys().map(|key| str::from_utf8(key).unwrap())), keys);
@@ -45,10 +48,11 @@ impl Pair {
     }
 }
 
-/// Draws calls on three buckets, two windows and two gates.
+/// Draws calls on three buckets, two windows, two gates and a list.
 struct Client {
     random: Random,
     buckets: [Bucket; 3],
+    is_timed: bool,
     window: Span,
     scale: u64,
     /// The row that each bucket's last charge gave.
@@ -61,6 +65,7 @@ impl Client {
         let random = Random::new(seed);
         Self {
             buckets: [Pace::Continuous, Pace::Stepped, Pace::Aligned].map(|pace| any_bucket(&random, pace)),
+            is_timed: seed % 4 > 1,
             window: Span(number(&random, YEAR).max(Span::SECOND.0)),
             scale: number(&random, Amount::MAX_STORED.0),
             charges: [(); 3].map(|()| vec![0; 3]),
@@ -78,7 +83,7 @@ impl Client {
     }
 
     fn on_bucket(&self, code: i64, index: usize, rest: [i64; 4]) -> (String, Vec<i64>) {
-        let bucket = &self.buckets[index];
+        let bucket = &Bucket { self_timed: self.is_timed != self.one_in(20), ..self.buckets[index] };
         let slowest = if self.one_in(4) { any_bucket(&self.random, bucket.pace) } else { *bucket };
         (client_key(1, index as u64), on_bucket(code, bucket, &slowest, rest))
     }
@@ -93,7 +98,7 @@ impl Client {
     fn operations(&self) -> Vec<(String, Vec<i64>)> {
         let (index, fingerprint) = (self.random.below(3), u64::MAX - self.random.below(2) as u64);
         let (capacity, charge) = (self.buckets[index].capacity.0, &self.charges[index]);
-        vec![match self.random.below(24) {
+        vec![match self.random.below(28) {
             0..3 => return (index..3).map(|index| self.take(index, index < 2)).collect(),
             3..8 => self.take(index, false),
             8 => self.on_bucket(ADJUST, index, [self.up_to(3 * capacity), -1, -1, -1]),
@@ -108,6 +113,14 @@ impl Client {
                 (client_key(2, fingerprint), vec![USAGE, window, width, change])
             }
             21..23 => (client_key(u64::MAX, fingerprint), vec![CLOSE, self.up_to(self.window.0)]),
+            23 => (client_key(1, index as u64), vec![PEEK]),
+            24 => {
+                (client_key(2, fingerprint), vec![PEEK, self.window.0 as i64, Window::cell_width(self.window) as i64])
+            }
+            25..27 => {
+                let new = Vec::from_iter((0..self.random.below(30)).map(|_| 1 + self.random.below(3) as i64));
+                (client_key(3, 1), [vec![SWAP, self.random.below(4) as i64, self.up_to(self.window.0)], new].concat())
+            }
             _ => {
                 let (table, key) = [(1, index as u64), (2, fingerprint), (u64::MAX, fingerprint)][self.random.below(3)];
                 (client_key(table, key), vec![RESET])
@@ -122,7 +135,15 @@ impl Client {
             4 => vec![(1 << 53) - 1, 0],
             _ => self.cursors.clone(),
         };
-        Call { cursors, operations: (0..self.random.below(6)).flat_map(|_| self.operations()).collect() }
+        let mut operations = Vec::from_iter((0..self.random.below(6)).flat_map(|_| self.operations()));
+        // Now and then a table goes by another name, as under another `max_keys`.
+        for table in (1..3).filter(|_| !self.one_in(4)) {
+            let own = if self.one_in(4) { table + (7 << 32) } else { table };
+            let [old, new] = [table, own].map(|table| format!(":{table:016x}"));
+            operations.iter_mut().for_each(|(key, _)| *key = key.replace(&old, &new));
+            operations.insert(0, (client_key(100 + table, 0), vec![BIND, (own >> 32) as i64, table as i64]));
+        }
+        Call { cursors, operations }
     }
 }
 
@@ -131,7 +152,7 @@ impl Client {
 fn random_calls_of_every_operation_get_the_same_bytes() {
     for program in PROGRAMS {
         let mut pair = Pair::new(program, "mirror");
-        let [mut refused, mut waited, mut leased, mut changes, mut expired, mut longest] = [0; 6];
+        let [mut refused, mut waited, mut leased, mut changes, mut expired, mut longest, mut moved, mut lists] = [0; 8];
         for seed in 0..60 {
             println!("{program}, seed {seed}");
             let mut client = Client::new(seed);
@@ -153,10 +174,12 @@ fn random_calls_of_every_operation_get_the_same_bytes() {
                     client.cursors = rows[0][1..3].into();
                 }
                 for ((key, numbers), row) in call.operations.iter().zip(&rows[1..]) {
-                    longest = longest.max(row.len());
+                    longest = longest.max(if numbers[0] == USAGE { row.len() } else { 0 });
                     match (numbers[0], &row[..]) {
-                        (TAKE, &[.., 0, _, _, _]) => refused += 1,
-                        (TAKE, &[.., ready, lease]) => {
+                        (BIND, [1]) => moved += 1,
+                        (SWAP, [_, _, ..]) => lists += 1,
+                        (TAKE, &[_, _, _, 0, ..]) => refused += 1,
+                        (TAKE, &[_, _, _, _, _, ready, lease, ..]) => {
                             waited += usize::from(ready > rows[0][0]);
                             leased += usize::from(lease > 0);
                             client.charges[key[key.len() - 1..].parse::<usize>().unwrap()] = row.clone();
@@ -168,7 +191,7 @@ fn random_calls_of_every_operation_get_the_same_bytes() {
                 expired += usize::from(pair.simulated.keys().count() < keys);
             }
         }
-        let seen = [refused, waited, leased, changes, expired];
+        let seen = [refused, waited, leased, changes, expired, moved, lists];
         assert!(seen.iter().all(|count| *count > 50) && longest > 20, "{seen:?} {longest}");
     }
 }
@@ -185,6 +208,40 @@ fn a_long_feed_comes_in_the_same_pages() {
             assert_eq!((rows.len() - 1 - call.operations.len(), rows[0][3]), (changes, behind));
             call = Call { cursors: rows[0][1..3].into(), operations: Vec::new() };
         }
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server and valkey-server"]
+fn long_usage_comes_in_the_same_short_replies() {
+    const KEYS: u64 = 128;
+    let (window, width) = (30_000_000, Window::cell_width(Span::secs(30)).cast_signed());
+    let each = |numbers: &[i64]| Vec::from_iter((0..KEYS).map(|key| (client_key(2, key), numbers.to_vec())));
+    let bytes = |rows: &[Vec<i64>]| rows.iter().map(|row| 8 + 8 * row.len()).sum::<usize>();
+    for program in PROGRAMS {
+        let mut pair = Pair::new(program, "long");
+        for second in 1..=30 {
+            pair.now = pair.now + Span::SECOND;
+            let rows = pair.run(&Call { cursors: Vec::new(), operations: each(&[USAGE, window, width, 10]) });
+            let sum = |row: &Vec<i64>| row[2..].iter().step_by(2).sum::<i64>();
+            assert!(bytes(&rows) <= 24 << 10 && rows[1..].iter().all(|row| sum(row) == 10 * second), "{second}");
+        }
+        // Nine of the cells have left the window.
+        pair.now = pair.now + Span::millis(10_500);
+        let closing = (client_key(3, 1), vec![CLOSE, 60_000_000]);
+        let mut call = Call { cursors: vec![0; 2], operations: [each(&[PEEK, window, width]), vec![closing]].concat() };
+        let (mut changes, mut behind) = (0, 1);
+        while behind == 1 {
+            let rows = pair.run(&call);
+            assert!(bytes(&rows) < 33 << 10, "{}", bytes(&rows));
+            if !call.operations.is_empty() {
+                assert_eq!((rows[1].len(), &rows[KEYS as usize][1..]), (62, &[0, 210, 0][..]));
+                assert_eq!(rows.last().unwrap()[..4], [0, 3, 0, 1], "a gate waits for no usage");
+            }
+            (changes, behind) = (changes + rows.len() - 1 - call.operations.len(), rows[0][3]);
+            call = Call { cursors: rows[0][1..3].into(), operations: Vec::new() };
+        }
+        assert_eq!(changes as u64, KEYS + 1);
     }
 }
 

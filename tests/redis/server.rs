@@ -12,6 +12,8 @@ use tidegate::units::{Span, Time};
 /// Added to each key's life, since keys expire by the real clock.
 pub const GRACE: Span = Span::secs(3_600);
 
+pub const CLOCK: &str = include_str!("clock.lua");
+
 pub const PROGRAMS: [&str; 2] = ["redis-server", "valkey-server"];
 
 pub struct Server {
@@ -45,6 +47,11 @@ impl Server {
             std::thread::sleep(Duration::from_millis(10));
         }
         server
+    }
+
+    /// From now on keys expire by the test's clock, which must be ahead of the real one.
+    pub fn simulate_expiry(&mut self) {
+        self.script = [CLOCK, SCRIPT].concat();
     }
 
     /// The replies to `commands`, the last of which must be `QUIT`.

@@ -16,6 +16,9 @@ const SWAP: i64 = 8;
 
 const FEED_LENGTH: usize = 100_000;
 const POLL_LENGTH: usize = 250;
+const REPLY_BYTES: usize = 32 << 10;
+const ROWS_BYTES: usize = 24 << 10;
+const PAGE_BYTES: usize = 2 << 10;
 const MINUTE: Span = Span::secs(60);
 
 pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Option<Vec<u8>> {
@@ -60,10 +63,11 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
                 publish(keyspace, gate_feed, &[0], MINUTE);
                 rows.push(Vec::new());
             }
-            [PEEK] => rows.push([keyspace.load(key), &[keyspace.full_by(key).unwrap_or_default().0]].concat()),
+            [PEEK, ..] => rows.push([keyspace.load(key), &[keyspace.full_by(key).unwrap_or_default().0]].concat()),
             [BIND, high, low] => {
-                moved.extend(bind(keyspace, key, [high as u64, low as u64]));
-                rows.push(Vec::new());
+                let elsewhere = bind(keyspace, key, [high as u64, low as u64]);
+                rows.push(elsewhere.iter().map(|_| 1).collect());
+                moved.extend(elsewhere);
             }
             [SWAP, known, life, ref new @ ..] => rows.push(swap(keyspace, key, known as u64, Span(life as u64), new)),
             _ => return None,
@@ -71,18 +75,38 @@ pub fn run(keyspace: &mut Keyspace, keys: &[&[u8]], arguments: &[&[u8]]) -> Opti
     }
     published.into_iter().for_each(|feed| keyspace.set(feed, Span::ZERO).trim(sequence, FEED_LENGTH));
 
+    let mut size = bytes(&[0; 4]) + rows.iter().map(|row| bytes(row)).sum::<usize>();
+    for (row, operation) in rows.iter_mut().zip(operations).rev() {
+        if let [USAGE | PEEK, window, _, ..] = *numbers(operation)
+            && size > ROWS_BYTES
+            && row.len() > 4
+        {
+            size -= 8 * (row.len() - 4);
+            let used = live(row, Span(window as u64), now).used(Span(window as u64), now);
+            row.splice(1.., [0, used.min(Amount::MAX_STORED).0, 0]);
+        }
+    }
+
     let (mut read_to, mut behind) = ([0; 2], false);
-    for ((feed, cursor), read_to) in [usage_feed, gate_feed].into_iter().zip(numbers(cursors)).zip(&mut read_to) {
+    let feeds = [(usage_feed, REPLY_BYTES - PAGE_BYTES), (gate_feed, REPLY_BYTES)];
+    for (((feed, most), cursor), read_to) in feeds.into_iter().zip(numbers(cursors)).zip(&mut read_to) {
+        let most = most.max(size + PAGE_BYTES);
         *read_to = if cursor as u64 > sequence { 0 } else { cursor as u64 };
         let changed = keyspace.members(feed, *read_to + 1).take_while(|(score, _)| *score <= sequence);
         for (count, (score, key)) in (1..=POLL_LENGTH).zip(changed) {
+            if size >= most {
+                behind = true;
+                break;
+            }
             (*read_to, behind) = (*score, behind || count == POLL_LENGTH);
             let known = |table: &[u8]| {
                 let own = moved.iter().rfind(|(_, stored)| stored.as_bytes() == table).map(|(own, _)| own.as_bytes());
                 // What is left in a table that the limit has not kept is nobody's.
                 own.or_else(|| moved.iter().any(|(own, _)| own.as_bytes() == table).then_some(&[b'-'; 16]))
             };
-            rows.extend(change(&renamed(key, known)?, keyspace.load(key)));
+            let row = change(&renamed(key, known)?, keyspace.load(key));
+            size += row.as_deref().map_or(0, bytes);
+            rows.extend(row);
         }
     }
     rows.insert(0, [&[now.0][..], &read_to, &[behind.into()]].concat());
@@ -125,13 +149,21 @@ fn numbers(bytes: &[u8]) -> Vec<i64> {
     bytes.as_chunks().0.iter().map(|number| f64::from_le_bytes(*number) as i64).collect()
 }
 
+fn bytes(row: &[u64]) -> usize {
+    8 + 8 * row.len()
+}
+
+/// What is still in the window of a usage key's row.
+fn live(row: &[u64], window: Span, now: Time) -> Window {
+    let (latest, cells) = row.split_first().map_or((Time::ZERO, row), |(latest, cells)| (Time(*latest), cells));
+    let expiry = Window::expiry(latest, window);
+    let cells = cells.as_chunks().0.iter().map(|&[age, amount]| Cell { age: age as u8, amount: Amount(amount) });
+    Window { latest, cells: cells.filter(|cell| expiry(cell.age) > now.max(latest)).collect(), ..Window::default() }
+}
+
 /// The row of a usage key after a charge or a refund.
 fn usage(row: &[u64], window: Span, now: Time, change: i64) -> Vec<u64> {
-    let (latest, cells) = row.split_first().map_or((Time::ZERO, row), |(latest, cells)| (Time(*latest), cells));
-    let (expiry, amount) = (Window::expiry(latest, window), Amount(change.unsigned_abs()));
-    let cells = cells.as_chunks().0.iter().map(|&[age, amount]| Cell { age: age as u8, amount: Amount(amount) });
-    let cells = cells.filter(|cell| expiry(cell.age) > now.max(latest)).collect();
-    let old = Window { latest, cells, ..Window::default() };
+    let (old, amount) = (live(row, window, now), Amount(change.unsigned_abs()));
     let new = if change < 0 { old.refund(window, None, amount) } else { old.add(window, now, amount) };
     [new.latest.0].into_iter().chain(new.cells.iter().flat_map(|cell| [cell.age.into(), cell.amount.0])).collect()
 }

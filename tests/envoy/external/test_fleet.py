@@ -340,7 +340,8 @@ def test_every_key_expires_has_a_version_and_holds_nothing_of_a_client(fleet, st
         assert name.startswith(b"tidegate:1:default:")
         # -1 is a key that never expires.
         assert store.client.ttl(name) != -1
-        assert store.client.ttl(name) <= 2 * 86400 + 1
+        is_a_tables_name = name.endswith(b"0" * 16)
+        assert store.client.ttl(name) <= (400 if is_a_tables_name else 2) * 86400 + 1
         is_feed = name.endswith(b"-feed")
         content = b"".join(store.client.zrange(name, 0, -1)) if is_feed else store.client.get(name) or b""
         assert b"client-" not in name + content
