@@ -14,6 +14,7 @@ mod keys;
 mod mixed;
 mod models;
 mod parsers;
+mod quotas;
 mod races;
 mod redirects;
 mod reporting;

@@ -3,5 +3,5 @@
 mod buckets;
 mod leases;
 mod outages;
-mod rig;
+pub mod rig;
 mod sharing;

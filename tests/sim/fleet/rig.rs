@@ -47,6 +47,8 @@ pub struct Fleet {
     pub random: Random,
     /// How many calls the proxies have made.
     pub calls: usize,
+    /// The bytes of the store's longest reply.
+    pub longest_reply: usize,
     pub now: Time,
     policy: Rc<Policy>,
     proxies: Vec<Proxy>,
@@ -94,6 +96,7 @@ impl Fleet {
             skew: Span(random.below(100_000_000) as u64),
             random,
             calls: 0,
+            longest_reply: 0,
             now: Options::default().start,
             policy,
             proxies: Vec::new(),
@@ -121,6 +124,12 @@ impl Fleet {
         self.packets = packets.map(|((at, to, token), it)| ((at, to.filter(|to| *to != proxy), token), it)).collect();
     }
 
+    /// A config update on one proxy, and for those that start later.
+    pub fn update(&mut self, proxy: usize, policy: &Value) {
+        self.policy = load(policy);
+        self.proxies[proxy].set_policy(self.policy.clone()).unwrap();
+    }
+
     /// Sends a packet that takes from 0.1 to 2 ms, or if it is late, up to a second past the timeout.
     fn post(&mut self, proxy: Option<usize>, token: u32, is_late: bool, packet: Packet) {
         let (least, spread) = if is_late { (2 * TIMEOUT.0, 1_000_000) } else { (100, 1_900) };
@@ -141,7 +150,8 @@ impl Fleet {
         }
     }
 
-    fn set_clock(&mut self, time: Time) {
+    /// Runs no timer on the way.
+    pub fn set_clock(&mut self, time: Time) {
         self.now = time.max(self.now);
         self.proxies.iter_mut().for_each(|proxy| proxy.set_clock(self.now));
     }
@@ -160,6 +170,7 @@ impl Fleet {
         match self.packets.pop_first().unwrap() {
             ((_, proxy, token), Packet::Call(call, fate)) => {
                 let reply = self.redis.call(&call, self.now + self.skew);
+                self.longest_reply = self.longest_reply.max(reply.len());
                 if fate != Fate::LostReply {
                     self.post(proxy, token, fate == Fate::LateReply, Packet::Reply(200, reply));
                 }
@@ -184,7 +195,7 @@ impl Fleet {
         self.set_clock(until);
     }
 
-    fn submit(&mut self, proxy: usize, request: &Request) -> Stream {
+    pub fn submit(&mut self, proxy: usize, request: &Request) -> Stream {
         Stream(proxy, self.proxies[proxy].send(self.random.below(WORKERS), request))
     }
 
