@@ -127,9 +127,9 @@ impl Row {
         Self(self.0.split_last().map_or(Vec::new(), |(_, state)| state.to_vec()))
     }
 
-    /// Whether a long reply has cut the answer to a report of usage down to one cell.
+    /// Whether a long reply has cut a row of usage down to one cell.
     pub fn is_total(&self) -> bool {
-        self.0.len() == 4
+        matches!(*self.0, [_, _, _, 0])
     }
 
     pub fn taken(&self) -> Taken {

@@ -96,7 +96,13 @@ impl Limiter for Leases {
 
     fn sight(&mut self, charge: &mut Charge, row: &Row, clock: Time, context: &mut Context) {
         let bucket = &*self.numbers.of(&charge.claim);
-        let mut tokens = mirrored(row.tokens(), bucket, clock, context.now);
+        let stored = if row.peeked().0.len() == 3 { row.tokens() } else { Tokens::default() };
+        let mut tokens = mirrored(stored, bucket, clock, context.now);
+        // A proxy that has just said that there is room must not refuse from memory.
+        self.change(charge.claim.key, context.now, &mut |lease| {
+            (lease.synced != Time::ZERO && lease.mirror.spent > tokens.spent)
+                .then_some(Lease { mirror: tokens, ..lease })
+        });
         if tokens.full_by != Time::NEVER {
             tokens.full_by = tokens.full_by - EXPIRY_LAG;
         }

@@ -99,8 +99,13 @@ impl Limiter for Windows {
     }
 
     fn sight(&mut self, charge: &mut Charge, row: &Row, clock: Time, context: &mut Context) {
-        let mut window = row.peeked().window();
-        window.latest = window.latest.rebased(clock, context.now.steady);
+        let (mut window, key, now) = (row.peeked().window(), charge.claim.key, context.now.steady);
+        window.latest = window.latest.rebased(clock, now);
+        // A proxy that has just said that a key is blocked must not admit it until the feed has come.
+        let used = |it: &Window| it.used(self.terms.length(), now);
+        if !row.is_total() && used(&window) > used(&self.table.get(key)) {
+            self.adopt(self.table.id(), key, &row.peeked(), clock, now);
+        }
         self.terms.look(charge, &window, context);
     }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tidegate::sim::Response;
 
 use super::site::{fields, fleet_of, monthly, policy, read};
-use crate::fleet::rig::{Fate, PROXIES, admitted, shared};
+use crate::fleet::rig::{Fate, Fleet, PROXIES, admitted, shared};
 use crate::rig::{Seen, costing, merged, throttled};
 
 /// What the store's socket is sure to take.
@@ -25,6 +25,30 @@ fn usage_path_gives_the_fleets_figure_from_a_proxy_that_never_saw_the_key() {
             let (_, body) = site.reply("GET", "/usage?org=a&quota=50");
             assert_eq!(fields(&body["limits"]["a"], ["limit", "remaining"]), json!([50, 43]), "{limit}");
         }
+    }
+}
+
+#[test]
+fn a_proxy_does_what_its_usage_path_has_just_said() {
+    let mut site = fleet_of(&policy(&monthly()), json!({}), 1);
+    let state = |fleet: &mut Fleet| {
+        let body = fleet.get(1, "/usage?org=a").reply.unwrap().body;
+        (serde_json::from_slice::<Value>(&body).unwrap()["state"].take(), fleet.get(1, "/?org=a").status().unwrap())
+    };
+    let fleet = site.fleet();
+    let open = [(); 3].map(|()| fleet.open(0, "/?org=a"));
+    fleet.run(20);
+    assert_eq!(state(fleet), (json!("blocked"), 429));
+    fleet.finish_all(open.into(), &costing(0));
+    fleet.run(20);
+    assert_eq!(state(fleet), (json!("ok"), 200));
+
+    for seed in 0..4 {
+        let mut site = fleet_of(&policy(&usage()), json!({}), seed);
+        site.run(60 * seed);
+        site.fleet().call(0, "/?org=a", &costing(6));
+        while site.fleet().operate(2, "GET", "key?limit=a&query:org=a")["used"] != 6 {}
+        assert_eq!(state(site.fleet()), (json!("blocked"), 429));
     }
 }
 
