@@ -12,22 +12,28 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
+from plans import Plans
 from webhooks import Demo
 
 ROOT = Path(__file__).resolve().parent.parent
 POLICIES = ROOT / "envoy/policies"
 SHIPPED_PORT = 10000
 SHIPPED_ADMIN_PORT = 9901
+# The policies that need more than Envoy.
+DEMOS: dict[str, type[Demo | Plans]] = {"webhooks": Demo, "paid-plans": Plans}
 
 
-def demo_config(policy: str | None, port: int, demo: Demo | None) -> str:
+def demo_config(policy: str | None, port: int, demo: Demo | Plans | None) -> str:
     """A config with a demo upstream, with its own three ports moved together so that it listens on `port`."""
     if policy:
         text = (POLICIES / f"{policy}.yaml").read_text(encoding="utf-8")
         render = ["dist/tidegate", "render", "-", "--for", "envoy", "--module", "dist/tidegate.wasm"]
         if demo:
             text += demo.status_setting()
+        if isinstance(demo, Demo):
             render += [f"--upstream=127.0.0.1:{SHIPPED_PORT + 1}", f"--redis=127.0.0.1:{demo.redis_port}"]
+        elif demo:
+            render += demo.render_options
         config = subprocess.check_output(render, input=text, cwd=ROOT, encoding="utf-8")
     else:
         config = (ROOT / "envoy/envoy.yaml").read_text(encoding="utf-8")
@@ -55,7 +61,7 @@ def is_ready(admin_port: int) -> bool:
         connection.close()
 
 
-def serve(command: list[str], config: str, port: int, demo: Demo | None = None) -> int:
+def serve(command: list[str], config: str, port: int, demo: Demo | Plans | None = None) -> int:
     """Runs `command` until it ends or is interrupted. Prints the policy's `Try:` lines once it serves."""
     admin_port = SHIPPED_ADMIN_PORT + port - SHIPPED_PORT
     if is_ready(admin_port):
@@ -63,7 +69,7 @@ def serve(command: list[str], config: str, port: int, demo: Demo | None = None) 
     environment = os.environ | {"TIDEGATE_PORT": str(port), "TIDEGATE_ADMIN_PORT": str(admin_port)}
     environment |= demo.environment if demo else {}
     # The access log would bury what the demo has to tell.
-    output = subprocess.DEVNULL if demo else None
+    output = subprocess.DEVNULL if isinstance(demo, Demo) else None
     try:
         process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, start_new_session=True)
     except OSError as error:
@@ -105,11 +111,11 @@ def main() -> int:
     parser.add_argument("--container", action="store_true", help="run through envoy/compose.yaml")
     args = parser.parse_args()
 
-    if args.container and args.policy == "webhooks":
-        parser.error("the webhooks demo starts Redis and a tool on this machine; use `make run`")
+    if args.container and args.policy in DEMOS:
+        parser.error(f"the {args.policy} demo starts Redis on this machine; use `make run`")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
-        demo = Demo(stack, args.port) if args.policy == "webhooks" else None
+        demo = DEMOS[args.policy](stack, args.port) if args.policy in DEMOS else None
         config = demo_config(args.policy, args.port, demo)
         file = ROOT / f"dist/envoy-{args.port}.yaml"
         file.parent.mkdir(exist_ok=True)

@@ -29,9 +29,7 @@ def redis() -> Iterator[int]:
     """Yields the port of a new server on loopback. Its data goes when it does."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if not program:
-        sys.exit(
-            "This demo keeps its events in Redis, and neither redis-server nor valkey-server is on PATH."
-        )
+        sys.exit("This demo needs Redis, and neither redis-server nor valkey-server is on PATH.")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as directory:

@@ -18,7 +18,8 @@ from harness.ports import is_free
 # Other tests are using what was built, so it must not be built again under them.
 MAKE = ["make", "--old-file=dist/tidegate.wasm", "--old-file=dist/tidegate"]
 DEMOS = sorted(
-    {file.stem for file in POLICIES.glob("*.yaml") if "# Try: " in file.read_text()} - {"webhooks"}
+    {file.stem for file in POLICIES.glob("*.yaml") if "# Try: " in file.read_text()}
+    - {"webhooks", "paid-plans"}
 )
 
 
@@ -85,6 +86,20 @@ def test_the_webhooks_demo_defers_what_the_tool_throttles_and_delivers_it_in_ord
         redis_port = int(re.findall(r"port_value: (\d+)", config)[-1])
         assert not is_free(redis_port)
     wait_until(lambda: is_free(redis_port) and is_free(port + 1), "Ctrl-C to stop Redis and the tool")
+
+
+def test_the_paid_plans_demo_spends_a_quota_looks_it_up_and_resets_it(tmp_path):
+    require("redis-server")
+    output = tmp_path / "output"
+    with serving(output, "run", "POLICY=paid-plans") as (_, lines):
+        variables = re.search(r"TOKEN=\S+ PASSWORD=\S+", output.read_text())[0]
+        spend, usage, key, top, reset = (f"{variables}; {line}" for line in lines)
+        assert statuses_of(spend) == ["200"] * 5 + ["402"]
+        for line in [usage, key, top]:
+            wait_until(lambda line=line: '"used":5' in subprocess.getoutput(line), line)
+        assert '"found":true' in subprocess.getoutput(reset)
+        assert statuses_of(spend)[0] == "200"
+        wait_until(lambda: '"key":"acme"' in output.read_text(), output.read_text)
 
 
 def test_the_webhooks_demo_says_when_there_is_no_redis(tmp_path):
