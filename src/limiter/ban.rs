@@ -22,6 +22,7 @@ const ROUND_TRIP: Span = Span::millis(500);
 pub struct Bans {
     store: Rc<Store>,
     table: Table<Strikes>,
+    limit: usize,
     ban: Ban,
     /// The fleet's tables of refusals and of bans.
     shared: Option<[u64; 2]>,
@@ -36,7 +37,7 @@ impl Bans {
         let lasting = limit.lasting_id(namespace);
         let shared = limit.fleet.then(|| [id(b'r', lasting, ban.within), id(b'b', lasting, Span::ZERO)]);
         let table = Table::new(store, limit.table_id(namespace), limit.max_keys, Some(index));
-        Some(Box::new(Self { store: store.clone(), table, ban, shared }))
+        Some(Box::new(Self { store: store.clone(), table, limit: index, ban, shared }))
     }
 
     /// The tables in the fleet's store that a reset must clear.
@@ -56,7 +57,8 @@ impl Bans {
             return;
         }
         let Some(strikes) = self.change(charge.claim.key, now, &|old| old.struck(&self.ban, now)) else { return };
-        if strikes.banned_until > now {
+        // A page that is full of bans has no room for another, and the caller must not be told of one.
+        if strikes.banned_until > now && self.until(charge.claim.key, now).is_some() {
             self.proclaim(&charge.claim, context);
             shut_out(charge, strikes.banned_until);
         } else if let Some([refusals, _]) = self.shared {
@@ -74,8 +76,15 @@ impl Bans {
 
     fn proclaim(&self, claim: &Claim, context: &mut Context) {
         self.store.note(Note::Banned(claim.limit));
-        if let Some([refusals, bans]) = self.shared {
+        if let Some([_, bans]) = self.shared {
             context.send(claim, bans, Action::Close { hold: self.ban.length }, Span::ZERO);
+            self.wipe(claim, context);
+        }
+    }
+
+    /// Clears the store's count of refusals, so that those which led to one ban do not lead to the next.
+    fn wipe(&self, claim: &Claim, context: &mut Context) {
+        if let Some([refusals, _]) = self.shared {
             context.send(claim, refusals, self.count(-Amount::MAX_STORED.0.cast_signed()), Span::ZERO);
         }
     }
@@ -106,7 +115,9 @@ impl Remote for Bans {
     fn answered(&mut self, errand: Errand, row: &Row, clock: Time, context: &mut Context) -> Option<Charge> {
         let (Action::Usage { change: 1.., window }, now) = (errand.action, context.now.steady) else { return None };
         let ban = |old: Strikes| (old.banned_until <= errand.queued).then(|| Strikes::banned(now + self.ban.length));
-        if row.window().used(window, clock) >= Amount::whole(self.ban.after) {
+        if self.until(errand.claim.key, now).is_some() {
+            self.wipe(&errand.claim, context);
+        } else if row.window().used(window, clock) >= Amount::whole(self.ban.after) {
             self.change(errand.claim.key, now, &ban)?;
             self.proclaim(&errand.claim, context);
         }
@@ -120,7 +131,12 @@ impl Remote for Bans {
             None => self.lift(change.key, now),
             Some(until) => {
                 let is_news = |old: &Strikes| until > now && until > old.banned_until + ROUND_TRIP;
-                self.change(change.key, now, &|old| is_news(&old).then(|| Strikes::banned(until)));
+                // What this proxy refused before it heard may have reached the store after the ban cleared the count.
+                let has_refused = self.table.get_own(change.key).refusals != Window::default();
+                let banned = self.change(change.key, now, &|old| is_news(&old).then(|| Strikes::banned(until)));
+                if banned.is_some() && has_refused {
+                    self.wipe(&Claim::of_key(self.limit, change.key), context);
+                }
             }
         }
         false

@@ -15,7 +15,6 @@ use crate::units::Span;
 const ROOM: usize = 6 << 10;
 /// What `grpc-message` escapes, beside all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
-const DETAILS: &str = "grpc-status-details-bin";
 const RETRY_INFO: &[u8] = b"type.googleapis.com/google.rpc.RetryInfo";
 /// The flag of the gRPC-Web frame that holds trailers.
 const TRAILERS: u8 = 0x80;
@@ -24,7 +23,10 @@ const TRAILERS: u8 = 0x80;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
     Http,
+    /// Also what Envoy's grpc_web filter has made of gRPC-Web.
     Grpc,
+    /// gRPC that Envoy's transcoder has made of JSON. Its client wants an HTTP status.
+    Transcoded,
     Web,
     WebJson,
     /// gRPC-Web in base64.
@@ -39,37 +41,38 @@ impl Caller {
             Some(rest) if rest.starts_with(b"-text") => Self::WebText,
             Some(rest) if rest.starts_with(b"+json") => Self::WebJson,
             Some(_) => Self::Web,
-            None if is_grpc(content_type) => Self::Grpc,
-            None => Self::Http,
+            None if !is_grpc(content_type) => Self::Http,
+            None if request.header("x-envoy-original-method").is_some() => Self::Transcoded,
+            None => Self::Grpc,
         }
     }
 
     /// Makes a reply one that this caller reads. Its body is the message, or `sentence` if clients would refuse that.
     pub(super) fn fit(self, reply: &mut Reply, sentence: &dyn Fn() -> String, wait: Option<Span>) {
         let web_type = match self {
-            Self::Http => return,
+            Self::Http | Self::Transcoded => return,
             Self::Grpc => None,
             Self::Web => Some("application/grpc-web+proto"),
             Self::WebJson => Some("application/grpc-web+json"),
             Self::WebText => Some("application/grpc-web-text+proto"),
         };
         let escaped = |text: &[u8]| percent_encode(text, ESCAPED).collect::<String>();
-        // Envoy drops a last line break, and the details must have the very text that arrives.
+        // No header may end in a space, and the details must have the very text that arrives.
         let body = reply.body.trim_ascii();
         reply.body = if escaped(body).len() > ROOM { sentence().into() } else { body.into() };
         let text = escaped(&reply.body);
-        let times = wait.map(|wait| times(reply, wait, ROOM.saturating_sub(text.len()))).unwrap_or_default();
-        times.iter().for_each(|(name, value)| reply.set(name, value.as_bytes()));
-        // Envoy turns a reply into a status for gRPC alone. A browser reads trailers whatever CORS exposes.
-        if let Some(content_type) = web_type {
-            let mut trailers = format!("grpc-status:{}\r\ngrpc-message:{text}\r\n", reply.grpc_status);
-            times.iter().for_each(|(name, value)| trailers.extend([*name, ":", value.as_str(), "\r\n"]));
-            let frame = [&[TRAILERS][..], &(trailers.len() as u32).to_be_bytes(), trailers.as_bytes()].concat();
-            (reply.status, reply.body) =
-                (200, if self == Self::WebText { STANDARD.encode(frame).into() } else { frame });
-            reply.set("content-type", content_type.as_bytes());
-            reply.remove(DETAILS);
+        let mut fields = wait.map(|wait| times(reply, wait, ROOM.saturating_sub(text.len()))).unwrap_or_default();
+        fields.splice(..0, [("grpc-status", reply.grpc_status.to_string()), ("grpc-message", text)]);
+        // Envoy would make a status of the reply only if the request had been gRPC before any filter saw it.
+        (reply.status, reply.body) = (200, Vec::new());
+        reply.set("content-type", web_type.unwrap_or("application/grpc").as_bytes());
+        if web_type.is_none() {
+            return fields.iter().for_each(|(name, value)| reply.set(name, value.as_bytes()));
         }
+        // Envoy drops the content type of an empty reply. A browser reads this frame whatever CORS exposes.
+        let trailers: String = fields.iter().flat_map(|(name, value)| [*name, ":", value.as_str(), "\r\n"]).collect();
+        let frame = [&[TRAILERS][..], &(trailers.len() as u32).to_be_bytes(), trailers.as_bytes()].concat();
+        reply.body = if self == Self::WebText { STANDARD.encode(frame).into() } else { frame };
     }
 }
 
@@ -81,7 +84,7 @@ fn times(reply: &Reply, wait: Span, room: usize) -> Vec<(&'static str, String)> 
     // A `google.rpc.Status`. Clients refuse one whose code or text differs from the call's own.
     let details = STANDARD_NO_PAD.encode(message(&[(1, reply.grpc_status.into())], &[(2, &reply.body), (3, &any)]));
     let mut times = vec![("grpc-retry-pushback-ms", millis.to_string())];
-    times.extend((details.len() <= room).then_some((DETAILS, details)));
+    times.extend((details.len() <= room).then_some(("grpc-status-details-bin", details)));
     times
 }
 

@@ -2,6 +2,7 @@
 
 #![cfg(not(target_arch = "wasm32"))]
 
+mod bans;
 mod buckets;
 mod clocks;
 mod concurrency;
@@ -18,7 +19,9 @@ mod quotas;
 mod races;
 mod redirects;
 mod reporting;
+mod responses;
 mod rig;
+mod rollout;
 mod usage;
 mod waiting;
 mod work;

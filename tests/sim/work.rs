@@ -17,6 +17,8 @@ const LOGARITHM: f64 = 2.0;
 /// The request's bytes for each entry of the policy.
 const BYTES: usize = 64;
 
+const LETTERS: &str = "abcdefghijklmnopqrstuvwxyzABCDEF";
+
 /// What a policy has many of.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Many {
@@ -223,4 +225,54 @@ bounded! {
     many_limits_with_overrides_read_a_large_part_once: LimitsWithOverrides,
     conditions_are_not_tried_again_for_each_path: PathsAndConditions,
     a_skipped_limit_is_not_tried_again_for_each_rule: RulesForOneSkippedLimit,
+}
+
+/// A shape gives an alternative for each number, and for a size the `:path` and `x` of a request that none matches.
+type Shape = (fn(usize) -> Value, fn(usize) -> [String; 2]);
+
+#[test]
+fn string_matchers_and_partial_segments_read_a_large_part_once() {
+    let long_header = |size| ["/".into(), "Bot-1".repeat(size * BYTES / 5)];
+    let long_segment = |size| [format!("/{}.json", "a".repeat(size * BYTES)), "1".into()];
+    let shapes: [Shape; 9] = [
+        (|at| json!({"header:x": {"contains": format!("bot-{at}/"), "ignore_case": true}}), long_header),
+        (|at| json!({"header:x": {"not": [{"prefix": "Bot"}, {"suffix": format!("{at}")}]}}), long_header),
+        (|at| json!({"credential": {"suffix": format!("-{at}/")}}), long_header),
+        (|at| json!({"path": ["/b", {"contains": format!("a{at}")}]}), long_segment),
+        (|at| json!({"path": format!("/{{id}}.{at}")}), long_segment),
+        (|at| json!({"path": "/a{id}.json", "path:id": {"contains": format!("a{at}")}}), long_segment),
+        // Each of these fits, at every place of the value.
+        (
+            |at| json!({"path": {"contains": "a".repeat(1 + at)}, "route": "*"}),
+            |size| [format!("/{}", "a".repeat(size * (BYTES + size / 2))), "1".into()],
+        ),
+        // Each of these is in every value.
+        (
+            |at| json!({"query:k": {"contains": &LETTERS[at % 16..][..1 + at / 16]}, "route": "*"}),
+            |size| {
+                [
+                    String::from_iter(
+                        (0..size).map(|at| format!("{}k={LETTERS}{at}", if at == 0 { "/?" } else { "&" })),
+                    ),
+                    "1".into(),
+                ]
+            },
+        ),
+        (|at| json!({format!("header:h{at}"): {"prefix": "a"}}), long_header),
+    ];
+    for (alternative, request) in shapes {
+        let [small, large] = [SMALL, SMALL * GROWTH].map(|size| {
+            let free = (0..size).map(|at| json!({"match": [alternative(at)], "limits": []}));
+            let policy = json!({"rules": Value::from_iter(free.chain([json!({"deny": true})]))});
+            let ([path, value], (meter, loading)) = (request(size), Meter::load(&policy));
+            let (policy_bytes, sent_bytes) = (policy.to_string().len(), path.len() + value.len());
+            let headers = [(":path", path), ("authorization", value.clone()), ("x", value)];
+            let (status, judging) =
+                meter.request(&Sent { headers: headers.map(|it| (it.0.into(), it.1)).into(), ..Sent::default() });
+            assert_eq!(status, Some(403), "{}", alternative(0));
+            [loading as f64 / policy_bytes as f64, judging as f64 / (policy_bytes + sent_bytes) as f64]
+        });
+        let is_linear = small.iter().zip(large).all(|(small, large)| large <= LOGARITHM * small);
+        assert!(is_linear, "from {small:.0?} to {large:.0?} instructions a byte: {}", alternative(0));
+    }
 }

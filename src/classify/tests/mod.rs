@@ -2,6 +2,7 @@
 
 mod addresses;
 mod index;
+mod matchers;
 mod rules;
 mod sources;
 

@@ -4,6 +4,7 @@ mod defer;
 mod errors;
 mod forms;
 mod paths;
+mod reach;
 mod sizes;
 
 use serde_json::{Value, json};

@@ -1,4 +1,5 @@
 //! Pages, and the bytes that earlier releases left in them.
 
 mod golden;
+mod golden_bans;
 mod pages;

@@ -1,5 +1,6 @@
 //! Fleet mode: three proxies and a store in memory, on one simulated clock.
 
+mod bans;
 mod buckets;
 mod leases;
 mod outages;

@@ -71,6 +71,11 @@ fn a_malformed_exchange_is_handled() {
 }
 
 #[test]
+fn matchers_and_bans_take_any_request_and_any_page() {
+    survives(&targets::MATCHED, 1_500);
+}
+
+#[test]
 fn malformed_signals_give_a_bounded_hold_or_none() {
     survives(&targets::SIGNALS, 10_000);
 }

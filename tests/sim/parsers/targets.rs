@@ -18,6 +18,8 @@ pub struct Target {
 }
 
 const GOLDEN_POLICY: &[u8] = include_bytes!("../../golden/0.1/policy.json");
+const BAN_POLICY: &[u8] = include_bytes!("../../golden/0.2/ban-policy.json");
+const BAN_DUMP: &str = include_str!("../../golden/0.2/ban-shared-data.txt");
 const GOLDEN_DUMP: &str = include_str!("../../golden/0.1/shared-data.txt");
 
 /// `{"limits": {"a": {"concurrency": {"max": 1}}}}` as a Struct.
@@ -62,6 +64,7 @@ x-ms-ratelimit-remaining-resource A;7
 
 thread_local! {
     static GOLDEN: Rc<Policy> = Policy::load(GOLDEN_POLICY).unwrap().into();
+    static BANNING: Rc<Policy> = Policy::load(BAN_POLICY).unwrap().into();
     static GOLDEN_EVENTS: Rc<Policy> = Policy::load(include_bytes!("../../golden/0.2/events-policy.json")).unwrap().into();
     static GOLDEN_FLEET: Rc<Policy> = Policy::load(include_bytes!("../../golden/0.1/fleet-policy.json")).unwrap().into();
 }
@@ -107,7 +110,7 @@ fn play(proxy: &mut Proxy, text: &[u8]) {
 pub const POLICY: Target = Target {
     seeds: || {
         let small = br#"{"limits":{"a":{"key":["ip"],"bucket":{"capacity":1,"every":"1m 30s","max_wait":"2.2s"}}}}"#;
-        [GOLDEN_POLICY, STRUCT, small].map(Vec::from).into()
+        [GOLDEN_POLICY, STRUCT, small, BAN_POLICY].map(Vec::from).into()
     },
     check: |bytes| match Policy::load(bytes) {
         Err(error) => assert!(!error.cause.is_empty() && !error.to_string().contains(char::is_control)),
@@ -157,6 +160,26 @@ pub const REQUEST: Target = Target {
         let mut proxy = Proxy::new(GOLDEN.with(Rc::clone), Options::default()).unwrap();
         (0..3).for_each(|_| play(&mut proxy, bytes));
         assert_eq!(["waiting", "in_flight"].map(|gauge| proxy.stat(&format!("tidegate.golden.{gauge}"))), [Some(0); 2]);
+    },
+};
+
+/// The same under string matchers, partial segments, a template and a ban, whose stored bytes may be any.
+pub const MATCHED: Target = Target {
+    seeds: || {
+        let more = ["user-agent A Bot", "content-type application/grpc", "content-type application/grpc-web-text"];
+        let paths = ["/admin/a", "/b.json?token=t", "/vz"];
+        let texts = paths.iter().flat_map(|path| more.map(|line| exchange_text(&format!("{path}\n{line}"))));
+        texts.chain(BAN_DUMP.lines().filter_map(|line| hex::decode(line.split_once(' ')?.1).ok())).collect()
+    },
+    check: |bytes| {
+        let memory = Rc::new(Memory::default());
+        for (name, value) in BAN_DUMP.lines().filter_map(|line| line.split_once(' ')) {
+            let (name, value) = (hex::decode(name).unwrap(), hex::decode(value).unwrap());
+            memory.put(&name, if name.starts_with(b"tg/n") { bytes } else { &value });
+        }
+        let mut proxy = Proxy::new(BANNING.with(Rc::clone), Options { shared: memory, ..Options::default() }).unwrap();
+        (0..5).for_each(|_| play(&mut proxy, bytes));
+        [":path /?token=banned", ":path /?token=struck"].iter().for_each(|text| play(&mut proxy, text.as_bytes()));
     },
 };
 
