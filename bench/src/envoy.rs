@@ -17,8 +17,13 @@ pub struct Envoy {
 impl Envoy {
     /// Starts an Envoy with a listener for each variant. `name` names its files.
     pub fn start(rig: &Rig, name: &str, variants: &[Variant], setup: Setup) -> Result<Self> {
+        Self::start_before(rig.upstream_port, rig, name, variants, setup)
+    }
+
+    /// The same, before an upstream other than the usual one.
+    pub fn start_before(upstream_port: u16, rig: &Rig, name: &str, variants: &[Variant], setup: Setup) -> Result<Self> {
         let file = |extension| rig.dir.join(format!("{name}.{extension}"));
-        let bootstrap = config::bootstrap(variants, rig.upstream_port, setup);
+        let bootstrap = config::bootstrap(variants, upstream_port, setup);
         fs::write(file("json"), format!("{bootstrap:#}"))?;
         // Leave no address of an earlier Envoy of this name.
         fs::write(file("admin"), "")?;

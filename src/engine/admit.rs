@@ -127,12 +127,14 @@ impl Engine {
     }
 
     /// Passes those that come last. All requests take them in one order, so no two can wait for each other.
+    /// It is that of rank, so what many clients share is not held while one of them waits for its own.
     #[inline(never)]
     fn pass_last(&mut self, ticket: &mut Ticket) -> Step {
         loop {
             let is_ahead = |charge: &Charge| charge.stake != Stake::InFlight && self.turn(charge) == Some(Turn::Last);
+            let rank = |charge: &Charge| self.limits.get(charge.claim.limit).map(|entry| entry.rank);
             let ahead = ticket.charges.iter().enumerate().filter(|(_, charge)| is_ahead(charge));
-            let Some((index, _)) = ahead.min_by_key(|(_, charge)| charge.claim.limit) else { return Ok(()) };
+            let Some((index, _)) = ahead.max_by_key(|(_, charge)| rank(charge)) else { return Ok(()) };
             self.pass(ticket, index, Turn::Last, ticket.decided.steady)?;
         }
     }

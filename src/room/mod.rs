@@ -4,6 +4,8 @@ mod bounds;
 mod longest;
 mod schedule;
 mod seats;
+#[cfg(test)]
+mod tests;
 
 pub use schedule::Line;
 pub use seats::{Room, Visitor};

@@ -4,6 +4,7 @@ mod calls;
 mod contention;
 mod cpu;
 mod events;
+mod fair;
 mod fleet;
 mod keys;
 mod latency;
@@ -28,6 +29,7 @@ const DEFAULT: &[Section] = &[
     ("size", size::run),
     ("contention", contention::run),
     ("release", release::run),
+    ("fair", fair::run),
     ("fleet", fleet::accuracy),
     ("fleet-cost", fleet::cost),
     ("ratelimit", ratelimit::run),

@@ -1,10 +1,10 @@
-//! The keys that each limit refused or delayed. Past a bound, those that were hit least are forgotten.
+//! The keys, or shares of keys, that each limit refused or delayed. Past a bound, those that were hit least are forgotten.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use tidegate::engine::{Charge, Outcome};
-use tidegate::units::{Fingerprint, Time};
+use tidegate::units::{Fingerprint, Span, Time};
 
 use crate::log::Entry;
 
@@ -15,6 +15,8 @@ pub struct Hit {
     pub key: Box<str>,
     pub refused: u64,
     pub delayed: u64,
+    /// The sum of those delays, and the longest.
+    pub waited: (Span, Span),
     /// The log and the line of the first request that was limited, and the time that it has there.
     pub origin: (u32, u64),
     pub first: Time,
@@ -49,18 +51,26 @@ impl Hits {
     }
 
     /// `key` is asked for only if it is new.
-    pub fn add<'a>(&mut self, charge: &Charge, time: Time, entry: &Entry, key: impl FnOnce() -> &'a str) {
+    pub fn add<'a>(
+        &mut self,
+        charge: &Charge,
+        (time, delay): (Time, Span),
+        entry: &Entry,
+        key: impl FnOnce() -> &'a str,
+    ) {
         let own = &mut self.limits[charge.claim.limit];
-        if own.keys.len() >= self.most_keys && !own.keys.contains_key(&charge.claim.key) {
+        let id = Fingerprint(charge.claim.key.0 ^ charge.claim.share().map_or(0, |share| share.0.rotate_left(1)));
+        if own.keys.len() >= self.most_keys && !own.keys.contains_key(&id) {
             self.bytes -= own.keep(self.most_keys / 2);
         }
-        let hit = own.keys.entry(charge.claim.key).or_insert_with(|| {
-            let hit =
-                Hit { key: key().into(), refused: 0, delayed: 0, origin: entry.origin, first: entry.time, last: time };
+        let hit = own.keys.entry(id).or_insert_with(|| {
+            let (origin, first, waited) = (entry.origin, entry.time, Default::default());
+            let hit = Hit { key: key().into(), refused: 0, delayed: 0, waited, origin, first, last: time };
             self.bytes += hit.bytes();
             hit
         });
         *if charge.outcome == Outcome::Refused { &mut hit.refused } else { &mut hit.delayed } += 1;
+        hit.waited = (hit.waited.0 + delay, hit.waited.1.max(delay));
         hit.last = hit.last.max(time);
         while self.bytes > self.most_bytes && self.most_keys > 1 {
             self.most_keys /= 2;

@@ -10,6 +10,7 @@ mod sizing;
 mod summary;
 mod tally;
 mod view;
+mod waits;
 
 use std::fs;
 use std::io::Read;

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use tidegate::classify::{self, Classifier};
+use tidegate::classify::{self, Claim, Classifier};
 use tidegate::policy::{Policy, Source};
 use tidegate::sim::Request;
 use tidegate::units::Secret;
@@ -56,10 +56,17 @@ impl Namer {
         };
         let mut policy = policy.clone();
         for limit in &mut policy.limits {
-            limit.show_key |= show_secrets || !limit.key.iter().flatten().any(is_secret);
+            limit.show_key |= show_secrets || !limit.key.iter().chain(&limit.share).flatten().any(is_secret);
         }
         let policy = Rc::new(policy);
         Self { classifier: Classifier::new(policy.clone(), Secret::PUBLIC), policy }
+    }
+
+    /// A share follows its key, if the limit has one.
+    fn text(&self, claim: &Claim) -> String {
+        let Some((given, share)) = claim.given.as_ref().zip(claim.share()) else { return claim.key_text() };
+        let share = given.shown_share.as_deref().map_or_else(|| share.short(), String::from);
+        if self.policy.limits[claim.limit].key.is_empty() { share } else { format!("{} / {share}", claim.key_text()) }
     }
 
     fn keys(&self, entry: &Entry, columns: &Columns) -> Vec<(usize, String)> {
@@ -67,7 +74,7 @@ impl Namer {
         entry.write_request(columns, &mut request);
         let headers: Vec<_> = request.headers.iter().collect();
         let classified = self.classifier.classify(&classify::Request::new(&self.policy, &headers, &request.attributes));
-        let mut keys: Vec<_> = classified.claims.iter().map(|claim| (claim.limit, claim.key_text())).collect();
+        let mut keys: Vec<_> = classified.claims.iter().map(|claim| (claim.limit, self.text(claim))).collect();
         keys.sort_by_key(|(limit, _)| *limit);
         keys
     }

@@ -11,6 +11,7 @@ use tidegate::wire::timestamp;
 use super::driver::Driver;
 use super::settings::Settings;
 use super::tally::{Timeline, Totals};
+use super::waits::{Percentiles, Waits, seconds};
 use crate::log::{Columns, Log, Unreadable};
 use crate::text;
 
@@ -54,6 +55,9 @@ pub struct LimitSummary {
     pub keys_limited: u64,
     /// Whether so many keys were limited that the counts by key are lower bounds.
     pub keys_approximate: bool,
+    /// For a limit that queues requests for its slots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_seconds: Option<Percentiles>,
     pub top_keys: Vec<KeySummary>,
     pub capacity: Vec<Capacity>,
     #[serde(skip)]
@@ -65,11 +69,20 @@ pub struct KeySummary {
     pub key: String,
     pub refused: u64,
     pub delayed: u64,
+    /// Of its requests that were delayed, if its limit has `wait_seconds`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_seconds: Option<KeyWaits>,
     pub first: String,
     pub last: String,
     /// Where the first limited request is in the logs.
     pub file: String,
     pub line: u64,
+}
+
+#[derive(Serialize)]
+pub struct KeyWaits {
+    pub mean: f64,
+    pub max: f64,
 }
 
 /// For a bucket's own numbers, or for those of one override.
@@ -104,10 +117,15 @@ impl Summary {
         for (index, (limit, mut timeline)) in policy.limits.iter().zip(tally.timelines).enumerate() {
             let hits = &tally.hits.limits[index];
             let stat = |name| stats.get(&format!("tidegate.{}.limit.{}.{name}", policy.namespace, limit.name)).copied();
+            let wait_seconds = tally.waits[index].as_ref().and_then(Waits::percentiles);
             let top_keys = hits.hardest(settings.top).into_iter().map(|(_, hit)| KeySummary {
                 key: hit.key.to_string(),
                 refused: hit.refused,
                 delayed: hit.delayed,
+                wait_seconds: wait_seconds.as_ref().map(|_| KeyWaits {
+                    mean: seconds(Span(hit.waited.0.0 / hit.delayed.max(1))),
+                    max: seconds(hit.waited.1),
+                }),
                 first: second(hit.first),
                 last: second(hit.last),
                 file: logs[hit.origin.0 as usize].name.clone(),
@@ -143,6 +161,7 @@ impl Summary {
                 overflowed: stat("overflowed").unwrap_or(0),
                 keys_limited: hits.keys.len() as u64,
                 keys_approximate: hits.is_lossy,
+                wait_seconds,
                 top_keys,
                 capacity: capacity.collect(),
                 timeline,
@@ -162,7 +181,7 @@ impl Summary {
             first_skipped: logs.iter_mut().find_map(|log| log.first_skipped.take()),
             from,
             to,
-            longest_delay_seconds: tally.longest_delay.0 as f64 / 1e6,
+            longest_delay_seconds: seconds(tally.longest_delay),
             longest_delay: tally.longest_delay,
             limits,
             timeline: tally.timeline,

@@ -11,6 +11,7 @@ use super::hits::Hits;
 use super::played::{Namer, Played};
 use super::settings::Settings;
 use super::sizing::{Demand, Sizing};
+use super::waits::Waits;
 use crate::log::{Columns, Entry, Target};
 
 const MAX_BARS: usize = 180;
@@ -85,6 +86,8 @@ pub struct Tally<'a> {
     pub timeline: Timeline,
     /// One for each limit.
     pub timelines: Vec<Timeline>,
+    /// One for each limit. Only a queue for slots has any.
+    pub waits: Vec<Option<Waits>>,
     pub hits: Hits,
     pub namer: Namer,
     pub sizing: Sizing,
@@ -101,6 +104,7 @@ impl<'a> Tally<'a> {
             period: (start, start),
             timeline: Timeline::new(start),
             timelines: policy.limits.iter().map(|_| Timeline::new(start)).collect(),
+            waits: policy.limits.iter().map(|limit| has_queue(limit).then(Waits::default)).collect(),
             hits: Hits::new(policy.limits.len(), settings.bounds.hits),
             namer: Namer::new(policy, settings.show_keys),
             sizing: Sizing::new(settings.bounds),
@@ -134,12 +138,12 @@ impl<'a> Tally<'a> {
         self.period.1 = self.period.1.max(time);
         self.longest_delay = self.longest_delay.max(delay);
         if let Some((ticket, verdict)) = &exchange.decision {
-            self.add_charges(ticket, *verdict, time, played);
+            self.add_charges(ticket, *verdict, (time, delay), played);
         }
     }
 
     /// As the proxy's stats do, this counts a refusal only under the limits that refused.
-    fn add_charges(&mut self, ticket: &Ticket, verdict: Verdict, time: Time, played: &Played) {
+    fn add_charges(&mut self, ticket: &Ticket, verdict: Verdict, (time, delay): (Time, Span), played: &Played) {
         let (mut enforced, mut shadow) = (Outcome::Admitted, Outcome::Admitted);
         for charge in &ticket.charges {
             let (index, is_shadow) = (charge.claim.limit, charge.claim.shadow);
@@ -151,14 +155,21 @@ impl<'a> Tally<'a> {
             let kind =
                 usize::from(charge.outcome >= Outcome::Delayed) + usize::from(charge.outcome == Outcome::Refused);
             self.timelines[index].reach(time)[kind] += 1;
+            if let Some(waits) = self.waits[index].as_mut().filter(|_| verdict == Verdict::Go && !is_shadow) {
+                waits.add(if kind > 0 { delay } else { Span::ZERO });
+            }
             if kind > 0 {
-                self.hits.add(charge, time, &played.entry, || played.key(index, &self.namer, self.columns));
+                self.hits.add(charge, (time, delay), &played.entry, || played.key(index, &self.namer, self.columns));
             }
         }
         self.totals.warned += u64::from(enforced == Outcome::Warned);
         self.totals.shadow_delayed += u64::from(shadow == Outcome::Delayed);
         self.totals.shadow_refused += u64::from(shadow == Outcome::Refused);
     }
+}
+
+fn has_queue(limit: &Limit) -> bool {
+    matches!(limit.strictest, Kind::Concurrency(_)) && limit.strictest.can_delay()
 }
 
 /// A measured cost counts from the request's arrival here, where the proxy learns of it at the end.

@@ -1,6 +1,9 @@
 //! A summary as sentences and tables, for the terminal and the page alike.
 
+use tidegate::units::Span;
+
 use super::summary::{Capacity, KeySummary, LimitSummary, Summary};
+use super::waits::Percentiles;
 use crate::text::{self, count, counted};
 
 /// `layout` has `<` or `>` for each column. The first row is the heading.
@@ -84,6 +87,10 @@ impl LimitSummary {
         let (admitted, delayed, refused) = (count(self.admitted), count(self.delayed), count(self.refused));
         let keys = format!("{}{}", if self.keys_approximate { "over " } else { "" }, counted(self.keys_limited, "key"));
         let mut sentences = vec![format!("{admitted} admitted, {delayed} delayed, {refused} refused; {keys} limited.")];
+        if let Some(Percentiles { p50, p99, max }) = self.wait_seconds {
+            let [p50, p99, max] = [p50, p99, max].map(wait);
+            sentences.push(format!("Half of those that got a slot waited {p50} at most, 99% {p99}, and all {max}."));
+        }
         if self.missing_key > 0 {
             sentences.push(format!("{} lacked a part of the key.", counted(self.missing_key, "request")));
         }
@@ -96,18 +103,19 @@ impl LimitSummary {
 
     pub(super) fn keys(&self) -> Option<Table> {
         let row = |it: &KeySummary| {
-            vec![
-                it.key.clone(),
-                count(it.refused),
-                count(it.delayed),
-                it.first.clone(),
-                it.last.clone(),
-                format!("{}:{}", it.file, it.line),
-            ]
+            let waits = it.wait_seconds.iter().flat_map(|waits| [waits.mean, waits.max].map(wait));
+            let places = [it.first.clone(), it.last.clone(), format!("{}:{}", it.file, it.line)];
+            [it.key.clone(), count(it.refused), count(it.delayed)].into_iter().chain(waits).chain(places).collect()
         };
-        let heading = ["Key hit hardest", "Refused", "Delayed", "First", "Last", "First line"];
-        (!self.top_keys.is_empty()).then(|| table("<>><<<", &heading, self.top_keys.iter().map(row)))
+        let (layout, waits): (_, &[_]) =
+            if self.wait_seconds.is_some() { ("<>>>><<<", &["Mean wait", "Longest"]) } else { ("<>><<<", &[]) };
+        let heading = [&["Key hit hardest", "Refused", "Delayed"], waits, &["First", "Last", "First line"]].concat();
+        (!self.top_keys.is_empty()).then(|| table(layout, &heading, self.top_keys.iter().map(row)))
     }
+}
+
+fn wait(seconds: f64) -> String {
+    text::duration(Span((seconds * 1e6).round() as u64))
 }
 
 impl Capacity {

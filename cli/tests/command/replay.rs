@@ -55,6 +55,26 @@ fn concurrency_uses_the_logged_duration_without_our_own_delay() {
 }
 
 #[test]
+fn the_waits_for_slots_follow_from_the_logged_durations_for_each_share() {
+    let request = |millis, org: &str| line(millis, json!({"duration": 1_000, "x_org": org}));
+    // Two slots: the heavy one's go at 0, 0, 1, 2 and 2 s, and the last runs out of time.
+    let log = request(0, "heavy").repeat(6) + &request(400, "light");
+    let limit = "concurrency: {max: 2, max_wait: 2500ms, share: ['header:x-org']}";
+    let report = &replay(limit, &log)["limits"][0];
+    assert_eq!(fields(report, "admitted delayed refused"), json!([2, 4, 1]));
+    assert_eq!(report["wait_seconds"], json!({"p50": 0.6, "p99": 2.0, "max": 2.0}));
+    assert_eq!(column(&report["top_keys"], "key"), json!(["heavy", "light"]));
+    let waits = json!([{"mean": 1.666666, "max": 2.0}, {"mean": 0.6, "max": 0.6}]);
+    assert_eq!(column(&report["top_keys"], "wait_seconds"), waits);
+
+    let folder = policy(format!("limits: {{a: {{{limit}}}}}")).with("log", &log);
+    let text = folder.run("replay policy.yaml log").out;
+    assert!(text.contains("waited 600ms at most, 99% 2s, and all 2s.") && text.contains("Mean wait"), "{text}");
+    let hidden = replay(&limit.replace("x-org", "x-token"), &log.replace("x_org", "x_token"));
+    assert!(!hidden.to_string().contains("heavy"), "{hidden}");
+}
+
+#[test]
 fn measured_costs_take_a_user_from_warned_to_delayed_to_blocked() {
     let log: String = [170, 60, 200, 1]
         .iter()

@@ -29,6 +29,8 @@ UPDATE_SECONDS = 3
 DRAIN_SECONDS = 6
 STORE_RESTART_SECONDS = 13
 CLIENTS_PER_LIMIT = 4
+# Longer than a busy machine stalls, and shorter than a wait for a slot can be.
+STRANDED_SECONDS = 1.5
 # How much memory may grow from the run's middle third to its last. A short run is still warming up, so it
 # can only show that memory is not running away.
 RESIDENT_GROWTH_MIB = 8 if SECONDS >= 300 else 32
@@ -105,6 +107,7 @@ def run(envoy, store):
     run_together(
         [
             *calls * CLIENTS_PER_LIMIT,
+            *[(functools.partial(clients.call, "fair"), 0.05)] * CLIENTS_PER_LIMIT,
             *[(functools.partial(clients.webhooks.send, tool), 0.05) for tool in events.TOOLS],
             (lambda _: store.start("--appendonly", "yes"), STORE_RESTART_SECONDS),
             (clients.flood, 0.1),
@@ -137,8 +140,8 @@ def test_no_vm_trapped_and_no_page_was_damaged(envoy, run):
 
 
 def test_the_load_reached_what_it_was_meant_to(envoy, run):
-    stats = [("refused", limit) for limit in ["quota", "paced", "usage", "slots"]]
-    stats += [("delayed", limit) for limit in ["paced", "usage", "gate"]]
+    stats = [("refused", limit) for limit in ["quota", "paced", "usage", "slots", "fair"]]
+    stats += [("delayed", limit) for limit in ["paced", "usage", "fair", "gate"]]
     stats += [("gate_closed", "gate"), ("admitted", "odd"), ("abandoned", None)]
     stats += [("events_stored", "events"), ("events_retried", "events")]
     assert [stat for stat in stats if not envoy.count(*stat)] == []
@@ -188,15 +191,31 @@ def test_a_paced_bucket_never_outruns_its_rate(run):
         assert len(spell) <= traffic.BURST + traffic.RATE * seconds
 
 
-def test_no_more_are_in_flight_than_there_are_slots(run):
+@pytest.mark.parametrize("limit", ["slots", "fair"])
+def test_no_more_are_in_flight_than_there_are_slots(run, limit):
     # Only a request that was answered is sure to have held its slot for as long as the upstream worked.
-    served = [entry for entry in delivered(run, "slots") if entry.status == 200]
+    served = [entry for entry in delivered(run, limit) if entry.status == 200]
     steps = [step for entry in served for step in [(entry.arrivals[0].at, 1), (entry.answered_at, -1)]]
     in_flight = peak = 0
     for _, step in sorted(steps):
         in_flight += step
         peak = max(peak, in_flight)
     assert peak == traffic.SLOTS
+
+
+def test_no_waiter_is_stranded_while_the_slots_are_free(run):
+    # A request may have held a slot from a little before it arrived until its client was done with it.
+    # One that left may never have arrived.
+    entries = [entry for entry in run.entries if entry.limit == "fair"]
+    holders = [entry for entry in entries if entry.arrivals or entry.manner.endswith("leaves")]
+    spans = sorted((it.arrivals[0].at if it.arrivals else it.sent_at, it.ended_at) for it in holders)
+    idle, until = [], spans[0][1]
+    for start, end in spans:
+        idle += [(until, start)] if start - until > STRANDED_SECONDS else []
+        until = max(until, end)
+    for start, end in idle:
+        left = [(it, it.arrivals[0].at if it.arrivals else it.ended_at) for it in entries]
+        assert [it for it, at in left if min(at, end) - max(it.sent_at, start) > STRANDED_SECONDS] == []
 
 
 def test_nothing_passes_a_closed_gate(run):
@@ -210,16 +229,17 @@ def test_waiting_and_in_flight_counts_are_back_at_zero(envoy, run):
     envoy.wait_for_count(0, "waiting")
     envoy.wait_for_count(0, "in_flight")
     # Those are the gauges. The shared counts are at zero if every slot, and an only place, can be taken.
-    envoy.update(policy("last", max_waiting=1))
+    envoy.update(policy(1000 * len(traffic.QUEUES), max_waiting=1))
     envoy.upstream.handler = envoy.upstream.as_asked
-    holders = [envoy.start("/slots/held/0", {"x-reply-hold": 1}) for _ in range(traffic.SLOTS)]
+    paths = ["/slots/held/0", "/fair/held/0"] * traffic.SLOTS
+    holders = [envoy.start(path, {"x-reply-hold": 1}) for path in paths]
+    envoy.wait_for_count(len(paths), "in_flight")
     assert envoy.request("/parked").status == 200
     waiter = envoy.start("/parked")
-    envoy.wait_for_count(traffic.SLOTS, "in_flight")
     envoy.wait_for_count(1, "waiting")
     waiter.hang_up()
     envoy.upstream.release()
-    assert statuses(call.reply() for call in holders) == {200: traffic.SLOTS}
+    assert statuses(call.reply() for call in holders) == {200: len(paths)}
 
 
 def test_old_listeners_go(envoy, run):

@@ -16,11 +16,18 @@ from soak import events
 QUOTA = 10
 BURST, RATE = 3, 8
 SLOTS = 2
+# What the limit `fair` has under each version of the policy in turn.
+QUEUES = [
+    {"max_wait": "2s", "share": ["header:x-tenant"], "weight": {"from": "header:x-tenant", "default": 1}},
+    {"max_wait": "60ms", "share": ["header:x-tenant"]},
+    {"max_wait": "2s"},
+    {},
+]
 GATE_SECONDS = 0.4
 FLOOD_CAPACITY = 5
 DRAINED = {"x-key": "drained"}
 UPLOAD = bytes(range(256)) * 64
-PROXIED = ["quota", "paced", "usage", "slots", "gate"]
+PROXIED = ["quota", "paced", "usage", "slots", "fair", "gate"]
 # How a request behaves, or has the upstream behave, and how often.
 MANNERS = {"plain": 8, "http2": 2, "leaves": 2, "http2-leaves": 1, "uploads": 1, "reset": 1, "stall": 1}
 # A client that stays must get this, or 429.
@@ -47,6 +54,7 @@ def policy(version, **fields):
         "paced": {"bucket": {"capacity": BURST, "refill": RATE, "every": "1s", "max_wait": "300ms"}},
         "usage": {"key": user, "usage": {"limit": QUOTA // 2, "window": "1m", "max_delay": "300ms"}},
         "slots": {"concurrency": {"max": SLOTS}},
+        "fair": {"concurrency": {"max": SLOTS} | QUEUES[version % len(QUEUES)]},
         "gate": {"upstream": {"max_wait": "1s", "probe_timeout": "500ms"}},
         "flood": {
             "key": ["header:x-key"],
@@ -94,7 +102,7 @@ class Traffic:
         if "x-tool" in arrival.headers:
             return self.webhooks.answer(arrival)
         entry = self.ledger[arrival.path]
-        await asyncio.sleep({"stall": 10}.get(entry.manner, 0.05 if entry.limit == "slots" else 0))
+        await asyncio.sleep({"stall": 10}.get(entry.manner, 0.05 if entry.limit in ("slots", "fair") else 0))
         entry.answered_at = time.monotonic()
         if entry.manner == "throttled":
             return Response(429, {"retry-after-ms": round(GATE_SECONDS * 1000)})
@@ -113,7 +121,7 @@ class Traffic:
         path, now = f"/{limit}/{manner}/{next(self._numbers)}", time.monotonic()
         # A new user every few seconds, so that the edge of a quota is crossed again and again.
         entry = self.ledger[path] = Entry(limit, manner, int(now / 3), now)
-        headers = {"x-user": entry.user}
+        headers = {"x-user": entry.user, "x-tenant": random.choice([1, 1, 1, 2, 3])}
         if manner == "uploads":
             entry.status = self._upload_slowly(Request(path, headers, "POST", UPLOAD))
         elif manner == "leaves":
