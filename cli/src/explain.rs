@@ -131,6 +131,9 @@ struct Applied {
     cost_is_estimate: bool,
     remaining: Option<Value>,
     outcome: &'static str,
+    banned: bool,
+    /// Whether only some keys are enforced. Which ones depends on the proxy's secret, so this key's side may differ.
+    partly_enforced: bool,
 }
 
 impl Options {
@@ -188,13 +191,15 @@ impl Applied {
         let limit = &policy.limits[charge.claim.limit];
         Self {
             name: limit.name.clone(),
-            numbers: text::limit_numbers(limit, charge.claim.variant),
+            numbers: text::claim_numbers(limit, &charge.claim),
             r#override: charge.claim.variant,
             key: charge.claim.key_text(),
             cost: matches!(limit.kind, Kind::Bucket(_) | Kind::Usage(_)).then(|| text::json_number(charge.cost)),
             cost_is_estimate: limit.cost.is_measured(),
             remaining: charge.standing.map(|standing| text::json_number(standing.remaining)),
             outcome: outcome_stat(charge).name(),
+            banned: charge.is_banned,
+            partly_enforced: limit.shadows_some() && !limit.shadow,
         }
     }
 
@@ -202,7 +207,7 @@ impl Applied {
         let number = |value: &Option<Value>| value.as_ref().map_or("-".into(), Value::to_string);
         let variant = self.r#override.map(|index| format!(" (overrides[{index}])")).unwrap_or_default();
         let cost = number(&self.cost) + if self.cost_is_estimate { " (estimate)" } else { "" };
-        let outcome = self.outcome.into();
+        let outcome = self.outcome.to_owned() + if self.banned { " (banned)" } else { "" };
         vec![
             self.name.clone(),
             self.numbers.clone() + &variant,
@@ -218,7 +223,7 @@ impl Deferral {
     fn new(limit: &Limit, request: &Request) -> Option<Self> {
         let header = |name| request.headers.text(name);
         let is_stream = wire::is_grpc(header("content-type").map(str::as_bytes)) || header("upgrade").is_some();
-        let defer = limit.defer.as_ref().filter(|_| !limit.shadow && !is_stream)?;
+        let defer = limit.defer.as_ref().filter(|_| !is_stream)?;
         let is_kept = defer.methods.iter().any(|method| header(":method") == Some(method));
         is_kept.then(|| Self { limit: limit.name.clone(), max_body: defer.max_body, keep: text::duration(defer.keep) })
     }
@@ -251,7 +256,7 @@ impl Explanation {
             not_applied: not_applied.into_iter().map(|limit| policy.limits[limit].name.clone()).collect(),
             deferral: charges
                 .iter()
-                .filter(|_| exchange.reply.is_none())
+                .filter(|charge| exchange.reply.is_none() && !charge.claim.shadow)
                 .find_map(|charge| Deferral::new(&policy.limits[charge.claim.limit], request)),
             outcome: exchange.state.text("outcome").unwrap_or("answered").into(),
             delay_seconds: exchange.delay().unwrap_or_default().0 as f64 / 1e6,
@@ -272,6 +277,12 @@ impl Explanation {
         if !self.not_applied.is_empty() {
             out +=
                 &format!("\nUnlimited by an override, or skipped for a missing key: {}\n", self.not_applied.join(", "));
+        }
+        let partly: Vec<_> = self.limits.iter().filter(|it| it.partly_enforced).map(|it| it.name.as_str()).collect();
+        if !partly.is_empty() {
+            let cause =
+                "A proxy's secret decides which keys are enforced, so there this key may be on the other side of";
+            out += &format!("\n{cause}: {}\n", partly.join(", "));
         }
         let fate = match self.status {
             Some(status) => format!("Tidegate answers {status}"),

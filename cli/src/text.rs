@@ -1,6 +1,7 @@
 //! Numbers, times and tables as people read them.
 
-use tidegate::policy::{Kind, Limit, Pace};
+use tidegate::classify::Claim;
+use tidegate::policy::{Bucket, Given, Kind, Limit, Pace, Reading, Readings, Source};
 use tidegate::units::{Amount, Span};
 
 /// `1,234,567`
@@ -37,27 +38,88 @@ pub fn duration(span: Span) -> String {
     }
 }
 
-/// A limit's kind and numbers, in a few words.
-pub fn numbers(kind: &Kind) -> String {
-    match kind {
-        Kind::Bucket(bucket) => {
-            let pace = match bucket.pace {
-                Pace::Continuous => "",
-                Pace::Stepped => " in steps",
-                Pace::Aligned => " by the clock",
-            };
-            format!("bucket of {}, +{} per {}{pace}", bucket.capacity, bucket.refill, duration(bucket.every))
-        }
-        Kind::Usage(usage) => format!("usage of {} per {}", usage.limit, duration(usage.window)),
-        Kind::Upstream(upstream) => format!("upstream gate, waits up to {}", duration(upstream.max_wait)),
-        Kind::Concurrency(slots) => format!("{} in flight", slots.max),
+/// A number that may be read from requests. `given` is what one request gave, if one is being explained.
+fn number(usual: Amount, reading: Option<&Reading>, given: Option<Option<Amount>>) -> String {
+    let Some(Reading { sources, max }) = reading else { return usual.to_string() };
+    let sources = choice(sources);
+    match given {
+        Some(Some(number)) => format!("{number} (from {sources})"),
+        Some(None) => format!("{usual} (no usable {sources})"),
+        None if *max == Amount::MAX => format!("{sources} (default {usual})"),
+        None => format!("{sources} (default {usual}, max {max})"),
     }
 }
 
-/// The same for a limit, or for one of its overrides, with the methods that it defers.
+/// `a | b`
+fn choice(sources: &[Source]) -> String {
+    sources.iter().map(Source::to_string).collect::<Vec<_>>().join(" | ")
+}
+
+fn bucket_numbers(bucket: &Bucket, limit: &Limit, readings: &Readings, given: Option<&Given>) -> String {
+    let capacity = number(bucket.capacity, readings.size.as_deref(), given.map(|it| it.size));
+    if bucket.capacity == Amount::ZERO && readings.size.is_none() {
+        return "bucket of 0, refuses everything".into();
+    }
+    let refill = match bucket.refills_whole && readings.size.is_some() {
+        true => "refilled every".into(),
+        false => format!("+{} per", number(bucket.refill, readings.refill.as_deref(), given.map(|it| it.refill))),
+    };
+    let months = bucket.cycle.map(|cycle| cycle.months).filter(|months| *months > 0);
+    let every = months.map_or_else(|| duration(bucket.every), |months| format!("{months}mo"));
+    let (utc, start) = (if months.is_some() { "by the calendar" } else { "by the clock" }, choice(&limit.cycle_start));
+    let pace = match bucket.pace {
+        Pace::Continuous => String::new(),
+        Pace::Stepped => " in steps".into(),
+        Pace::Aligned if start.is_empty() => format!(" {utc}"),
+        Pace::Aligned if given.is_some_and(|it| it.cycle_start.is_none()) => format!(" {utc} (no usable {start})"),
+        Pace::Aligned => format!(" from {start}"),
+    };
+    let debt = bucket.max_debt.map(|debt| format!(", debt up to {debt}")).unwrap_or_default();
+    format!("bucket of {capacity}, {refill} {every}{pace}{debt}")
+}
+
+/// The kind and numbers of a limit or of one of its overrides, in a few words.
 pub fn limit_numbers(limit: &Limit, variant: Option<usize>) -> String {
-    let deferral = limit.defer.as_ref().map(|defer| format!(", defers {}", defer.methods.join(" and ")));
-    numbers(limit.numbers(variant)) + &deferral.unwrap_or_default()
+    numbers(limit, variant, None)
+}
+
+/// The same, with the numbers that one request gave.
+pub fn claim_numbers(limit: &Limit, claim: &Claim) -> String {
+    numbers(limit, claim.variant, Some(claim.given.as_deref().unwrap_or(&Given::default())))
+}
+
+fn numbers(limit: &Limit, variant: Option<usize>, given: Option<&Given>) -> String {
+    let readings = limit.readings(variant);
+    let size = |usual| number(usual, readings.size.as_deref(), given.map(|it| it.size));
+    let mut parts = Vec::new();
+    match limit.numbers(variant) {
+        Kind::Bucket(bucket) => parts.push(bucket_numbers(bucket, limit, readings, given)),
+        Kind::Usage(usage) => parts.push(format!("usage of {} per {}", size(usage.limit), duration(usage.window))),
+        Kind::Upstream(upstream) => parts.push(format!("upstream gate, waits up to {}", duration(upstream.max_wait))),
+        Kind::Concurrency(slots) => {
+            let whole = given.map(|it| it.size.map(|size| Amount::whole(size.floor())));
+            let read = readings.size.as_deref().map(|it| number(Amount::whole(slots.max), Some(it), whole));
+            parts.push(format!("{} in flight", read.unwrap_or_else(|| slots.max.to_string())));
+            parts.extend((slots.max_wait > Span::ZERO).then(|| format!("queues up to {}", duration(slots.max_wait))));
+            let share: Vec<_> = limit.share.iter().map(|part| choice(part)).collect();
+            parts.extend((!share.is_empty()).then(|| format!("shared by {}", share.join(" and "))));
+            if readings.weight.is_some() || slots.weight != Amount::ONE {
+                let weight = number(slots.weight, readings.weight.as_deref(), given.map(|it| it.weight));
+                parts.push(format!("weight {weight}"));
+            }
+        }
+    }
+    if let Some(reading) = limit.cost.reading.as_deref() {
+        parts.push(format!("estimate {}", number(limit.cost.estimate, Some(reading), given.map(|it| it.estimate))));
+    }
+    parts.extend(limit.defer.iter().map(|defer| format!("defers {}", defer.methods.join(" and "))));
+    parts.extend(limit.ban.map(|ban| {
+        format!("bans for {} after {} in {}", duration(ban.length), counted(ban.after, "refusal"), duration(ban.within))
+    }));
+    if limit.shadows_some() && !limit.shadow {
+        parts.push(format!("enforced for {}% of keys", limit.enforce_percent));
+    }
+    parts.join(", ")
 }
 
 /// Text from a file, with nothing in it that a terminal would obey.

@@ -53,6 +53,7 @@ static_resources:
                   bytes_sent: "%BYTES_SENT%"
                   rule: "%FILTER_STATE(wasm.tidegate.rule:PLAIN)%"
                   limit: "%FILTER_STATE(wasm.tidegate.limit:PLAIN)%"
+                  key: "%FILTER_STATE(wasm.tidegate.key:PLAIN)%"
                   outcome: "%FILTER_STATE(wasm.tidegate.outcome:PLAIN)%"
                   delay: "%FILTER_STATE(wasm.tidegate.delay:PLAIN)%"
                   cost: "%FILTER_STATE(wasm.tidegate.cost:PLAIN)%"

@@ -205,3 +205,39 @@ tests:
       exp_annotations:
         summary: Events that were acknowledged have expired undelivered
         description: Envoy's log names each event that shop/api lost.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_bad_number{tidegate_namespace="shop",tidegate_limit="api"}', values: 0+1x30}
+  - {series: 'tidegate_limit_bad_number{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x21 1x9}
+  alert_rule_test:
+  - eval_time: 25m
+    alertname: TidegateBadNumbers
+    exp_alerts:
+    - exp_labels: {severity: warning, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Callers get a limit's defaults because their own numbers cannot be read
+        description: Check what sets the sources under `from` in shop/api.
+
+- interval: 1m
+  input_series:
+  - {series: 'tidegate_limit_unmeasured{tidegate_namespace="shop",tidegate_limit="api"}', values: 0+60x30}
+  - {series: 'tidegate_limit_admitted{tidegate_namespace="shop",tidegate_limit="api"}', values: 0+100x30}
+  - {series: 'tidegate_limit_warned{tidegate_namespace="shop",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_delayed{tidegate_namespace="shop",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_shadow_delayed{tidegate_namespace="shop",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_shadow_refused{tidegate_namespace="shop",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_unmeasured{tidegate_namespace="calm",tidegate_limit="api"}', values: 0+40x30}
+  - {series: 'tidegate_limit_admitted{tidegate_namespace="calm",tidegate_limit="api"}', values: 0+100x30}
+  - {series: 'tidegate_limit_warned{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_delayed{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_shadow_delayed{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x30}
+  - {series: 'tidegate_limit_shadow_refused{tidegate_namespace="calm",tidegate_limit="api"}', values: 0x30}
+  alert_rule_test:
+  - eval_time: 25m
+    alertname: TidegateCostsUnmeasured
+    exp_alerts:
+    - exp_labels: {severity: warning, tidegate_namespace: shop, tidegate_limit: api}
+      exp_annotations:
+        summary: Over half of a limit's requests are charged by a guess
+        description: Check what sets the headers and properties in the cost of shop/api.

@@ -38,6 +38,27 @@ groups:
       summary: Requests are refused because workers contend for a key
       description: "Spread the traffic of {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }} over more keys."
 
+  - alert: TidegateBadNumbers
+    expr: sum by (tidegate_namespace, tidegate_limit) (increase(tidegate_limit_bad_number[5m])) > 0
+    for: 10m
+    labels: {severity: warning}
+    annotations:
+      summary: Callers get a limit's defaults because their own numbers cannot be read
+      description: "Check what sets the sources under `from` in {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }}."
+
+  # Some callers always hang up early, so this goes by the share.
+  - alert: TidegateCostsUnmeasured
+    expr: |
+      sum by (tidegate_namespace, tidegate_limit) (rate(tidegate_limit_unmeasured[5m]))
+        > 0.5 * sum by (tidegate_namespace, tidegate_limit) (
+          rate(tidegate_limit_admitted[5m]) + rate(tidegate_limit_warned[5m]) + rate(tidegate_limit_delayed[5m])
+          + rate(tidegate_limit_shadow_delayed[5m]) + rate(tidegate_limit_shadow_refused[5m]))
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: Over half of a limit's requests are charged by a guess
+      description: "Check what sets the headers and properties in the cost of {{ $labels.tidegate_namespace }}/{{ $labels.tidegate_limit }}."
+
   - alert: TidegateWaitingRoomFull
     expr: sum by (tidegate_namespace) (increase(tidegate_waiting_room_full[5m])) > 0
     for: 5m

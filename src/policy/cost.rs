@@ -93,6 +93,8 @@ impl Cost {
             if term.header.is_some() == term.property.is_some() {
                 return Err(at.error("needs exactly one of `header` and `property`"));
             }
+            let is_source = term.property.as_ref().is_some_and(|name| name.0.starts_with("property:"));
+            at.require("property", !is_source, "is an attribute's name alone, without `property:`")?;
             cost.add((&term.header, &term.property), term.times.map_or(Amount::ONE, |times| times.0), &at)?;
         }
         if let Some(rates) = cost.otherwise {

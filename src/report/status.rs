@@ -28,6 +28,7 @@ const PAGE: &str = concat!(
     include_str!("page/tables.js"),
     include_str!("page/calls.js"),
     include_str!("page/events.js"),
+    include_str!("page/keys.js"),
     include_str!("page/status.js"),
     "</script>\n</html>\n",
 );

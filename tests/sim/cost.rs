@@ -1,6 +1,7 @@
 //! Estimates, measured costs and debt, for buckets and windows alike.
 
 use serde_json::{Value, json};
+use tidegate::policy::Policy;
 use tidegate::sim::{Options, Proxy, Request, Response};
 use tidegate::units::Span;
 
@@ -183,4 +184,154 @@ fn a_measured_cost_counts_against_the_local_share_in_an_outage() {
         proxy.end(id).unwrap().status()
     };
     assert_eq!([call(400), call(1)], [Some(200), Some(429)]);
+}
+
+/// An input count, and an output count that weighs five times as much.
+fn tokens(more: Value) -> Value {
+    let sum = json!([{"property": "metadata.llm.input"}, {"property": "metadata.llm.output", "times": 5}]);
+    merged(json!({"estimate": 10, "sum": sum}), more)
+}
+
+/// An answer of one MiB with these counts. One that is cut has broken off.
+fn counted(input: Option<f64>, output: Option<f64>, is_cut: bool) -> Response {
+    let details = if is_cut { "downstream_remote_disconnect" } else { "via_upstream" };
+    let response = Response::new(200).property("response.size", 1_i64 << 20).property("response.code_details", details);
+    let counts = [("metadata.llm.input", input), ("metadata.llm.output", output)];
+    let found = counts.into_iter().filter_map(|(name, count)| Some((name, count?)));
+    found.fold(response, |response, (name, count)| response.property(name, count))
+}
+
+#[test]
+fn a_sum_is_unmeasured_when_it_has_no_term_or_broke_off_without_one() {
+    // The counts and whether it broke off; the charge without `otherwise` and with it; and `unmeasured`.
+    for ((input, output, is_cut), charges, unmeasured) in [
+        ((Some(2.0), Some(1.0), false), [7, 7], 0),
+        ((Some(2.0), Some(1.0), true), [7, 7], 0),
+        ((Some(0.0), Some(0.0), false), [0, 0], 0),
+        ((Some(2.0), None, false), [2, 2], 0),
+        ((Some(2.0), None, true), [10, 30], 1),
+        ((Some(45.0), None, true), [45, 45], 1),
+        ((None, None, false), [10, 30], 1),
+        ((Some(-1.0), Some(f64::NAN), false), [10, 30], 1),
+    ] {
+        for (more, charge) in [json!({}), json!({"otherwise": {"per_mib": 30}})].into_iter().zip(charges) {
+            for (path, weight) in [("/", 1), ("/double", 2)] {
+                for mut rig in budgets(tokens(more.clone())) {
+                    rig.call(path, &counted(input, output, is_cut));
+                    let seen = (left(&mut rig), rig.count("limit.a.unmeasured"));
+                    assert_eq!(
+                        seen,
+                        (json!(100 - weight * charge), unmeasured),
+                        "{input:?} {output:?} {is_cut} {more}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn otherwise_counts_the_time_until_a_client_left_and_never_lowers_the_estimate() {
+    for (seconds, charge) in [(1, 10), (20, 40)] {
+        for mut rig in budgets(tokens(json!({"otherwise": {"per_second": 2}}))) {
+            let id = rig.open("/");
+            rig.advance(Span::secs(seconds));
+            rig.hang_up(&[id]);
+            assert_eq!((left(&mut rig), rig.count("limit.a.unmeasured")), (json!(100 - charge), 1));
+        }
+    }
+}
+
+#[test]
+fn a_free_status_and_a_refusal_are_not_unmeasured() {
+    for mut rig in budgets(tokens(json!({"otherwise": {"per_mib": 100}, "statuses": [200]}))) {
+        rig.call("/", &Response::new(400).property("response.size", 1_i64 << 20));
+        assert_eq!((left(&mut rig), rig.count("limit.a.unmeasured")), (json!(100), 0));
+        rig.call("/", &counted(None, None, false));
+        assert_eq!((rig.get("/").status(), rig.count("limit.a.unmeasured")), (Some(429), 1));
+    }
+}
+
+#[test]
+fn each_header_of_a_sum_is_multiplied_and_kept_from_both_sides() {
+    for mut rig in budgets(json!({"header": "x-cost", "sum": [{"header": "x-out", "times": 2.5}]})) {
+        let id = rig.submit(&Request::new("GET", "/").header("x-out", "0"));
+        let seen = rig.finish(id, &costing(3).header("x-out", "4"));
+        assert_eq!((seen.remaining(), seen.headers.get("x-out")), (87, None));
+        assert!(seen.removed.contains(&"x-out".to_owned()));
+    }
+}
+
+#[test]
+fn an_estimate_that_is_read_is_bounded_weighted_and_stands_when_nothing_is_measured() {
+    let estimate = json!({"from": "query:n", "default": 7, "max": 40});
+    for (target, charge, bad) in
+        [("/?n=25", 25, 0), ("/double?n=25", 50, 0), ("/?n=99", 40, 0), ("/", 7, 0), ("/?n=x", 7, 1)]
+    {
+        for mut rig in budgets(json!({"estimate": estimate, "header": "x-cost"})) {
+            let id = rig.open(target);
+            assert_eq!(left(&mut rig), 100 - charge, "{target}");
+            rig.finish(id, &Response::new(200));
+            assert_eq!((left(&mut rig), rig.count("limit.a.bad_number")), (json!(100 - charge), bad), "{target}");
+            rig.call("/?n=25", &costing(1));
+            assert_eq!(left(&mut rig), 99 - charge, "{target}");
+        }
+    }
+}
+
+#[test]
+fn an_estimate_that_is_read_is_at_most_the_capacity_and_at_zero_does_not_pass_a_debt() {
+    let [mut rig, _] = budgets(json!({"estimate": {"from": "query:n", "default": 1}, "header": "x-cost"}));
+    let id = rig.open("/?n=5000");
+    assert_eq!((rig.tally(&[id]), left(&mut rig)), ([1, 0, 0], json!(0)));
+    rig.finish(id, &costing(150));
+    assert_eq!(rig.passed("/?n=0", 1), 0);
+}
+
+#[test]
+fn eight_large_calls_are_paid_off_up_to_max_debt() {
+    for (max_debt, minutes) in [(1_000_000, 19), (200_000, 5)] {
+        let bucket = json!({"capacity": 40_000, "every": "1m", "max_debt": max_debt});
+        let mut rig = Rig::new(&only(json!({"bucket": bucket, "cost": tokens(json!({"estimate": 1_000}))})));
+        let ids = rig.open_many("/", 8);
+        ids.iter().for_each(|id| drop(rig.finish(*id, &counted(Some(100_000.0), Some(0.0), false))));
+        rig.run_to(minutes * 60_000 + 1_499);
+        assert_eq!(rig.passed("/", 1), 0);
+        rig.run_to(minutes * 60_000 + 1_500);
+        assert_eq!(rig.passed("/", 2), 1);
+    }
+}
+
+#[test]
+fn the_filter_state_ends_with_what_was_charged() {
+    let limit = merged(slow_bucket(100), json!({"cost": tokens(json!({}))}));
+    let mut rig = Rig::new(&merged(only(limit), json!({"filter_state": "all"})));
+    let id = rig.open("/");
+    rig.respond(id, &Response::new(200));
+    assert_eq!(rig.exchange(id).unwrap().state.text("cost"), Some("10"));
+    rig.trailers(id, &counted(Some(2.0), Some(4.0), false).attributes);
+    assert_eq!(rig.end(id).unwrap().state.text("cost"), Some("22"));
+}
+
+#[test]
+fn a_wrong_cost_is_refused_with_its_field_and_the_cause() {
+    let term = json!({"header": "a"});
+    for (cost, error) in [
+        (json!({"sum": []}), "sum: must have from 1 to 16 terms"),
+        (json!({"sum": vec![&term; 17]}), "sum: must have from 1 to 16 terms"),
+        (json!({"sum": [term, {"times": 2}]}), "sum[1]: needs exactly one of `header` and `property`"),
+        (json!({"sum": [{"header": "a", "property": "b"}]}), "sum[0]: needs exactly one of"),
+        (json!({"sum": [{"header": "a b"}]}), "sum[0].header: \"a b\" is not a header name"),
+        (json!({"sum": [{"header": "a", "times": -1}]}), "sum[0].times: "),
+        (json!({"sum": [{"property": "property:a.b"}]}), "sum[0].property: is an attribute's name alone"),
+        (json!({"header": "a", "otherwise": {}}), "otherwise: needs `per_mib` or `per_second`"),
+        (json!({"header": "a", "otherwise": {"per_mb": 1}}), "otherwise.per_mb: unknown field; did you mean"),
+        (json!({"per_mib": 1, "otherwise": {"per_mib": 1}}), "otherwise: needs a `header`, `property` or `sum`"),
+        (json!({"estimate": {"from": "ip", "default": 1}}), "estimate.from: must be a jwt:"),
+        (json!({"estimate": {"from": "jwt:n", "default": 9, "max": 5}}), "estimate.default: 9 is above the max of 5"),
+    ] {
+        let policy = only(merged(slow_bucket(100), json!({"cost": cost})));
+        let refusal = Policy::load(policy.to_string().as_bytes()).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("limits.a.cost.{error}")), "{refusal}");
+    }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
-use tidegate::policy::{Alternative, Condition, Segment, Source, Template};
+use tidegate::policy::{Alternative, Condition, Search, Segment, Source, Template};
 
 /// The most alternatives that one is compared with, and the most templates that one path is followed along.
 const MAX_COMPARED: usize = 1_000;
@@ -40,8 +40,8 @@ type Offer = (Subject, Vec<Term>);
 /// A field of a later alternative. For each of its values, it has the terms that cover that value.
 type Ask = (Subject, Vec<Vec<Term>>);
 
-#[derive(Default)]
 pub(super) struct Earlier<'a> {
+    search: &'a Search,
     /// One name captures different segments in different templates, so a capture goes with the number of its paths.
     subjects: BTreeMap<(&'a Source, usize), Subject>,
     paths: BTreeMap<&'a Option<Vec<Template>>, usize>,
@@ -52,6 +52,11 @@ pub(super) struct Earlier<'a> {
 }
 
 impl<'a> Earlier<'a> {
+    pub fn new(search: &'a Search) -> Self {
+        let (subjects, paths, terms, alternatives, shelves) = Default::default();
+        Self { search, subjects, paths, terms, alternatives, shelves }
+    }
+
     pub fn add(&mut self, rule: usize, alternative: &'a Alternative) {
         if alternative.conditions.iter().any(|condition| condition.negated) {
             return;
@@ -140,7 +145,13 @@ impl<'a> Earlier<'a> {
         let values = condition.values.iter().map(|value| {
             let is_domain = |at: &usize| condition.source == Source::Host && value[*at] == b'.';
             let domains = (1..value.len()).rev().take(MAX_HOST).filter(is_domain);
-            self.known(domains.chain([0]).map(|at| Pattern::Value(subject, &value[at..])).chain(any()))
+            let mut fitting = Vec::new();
+            // A host that starts with a dot stands for many.
+            if condition.source != Source::Host || !value.starts_with(b".") {
+                self.search.fitting(value, &mut fitting);
+            }
+            let matchers = fitting.iter().map(|spelling| Pattern::Matcher(subject, spelling));
+            self.known(domains.chain([0]).map(|at| Pattern::Value(subject, &value[at..])).chain(matchers).chain(any()))
         });
         let networks = condition.networks.iter().map(|network| {
             let around = std::iter::successors(Some(*network), IpNet::supernet);

@@ -1,9 +1,11 @@
 //! Warnings about a policy that the filter accepts. Each is certain: a rule called unreachable is.
 
+mod sources;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use tidegate::policy::{Alternative, FieldPath, Kind, Limit, Policy, Rule, Source, Step};
-use tidegate::units::Span;
+use tidegate::policy::{Alternative, FieldPath, Kind, Limit, Policy, Rule, Source, Step, Template};
+use tidegate::units::{Amount, Span, mul_div};
 
 use super::earlier::Earlier;
 use crate::input::yaml::{Node, Place};
@@ -15,10 +17,10 @@ pub(super) type Warning = (Place, &'static str, String);
 pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
     let mut warnings = Vec::new();
     repeated_fields(tree, &mut FieldPath::default(), &mut warnings);
-    let (mut earlier, mut used) = (Earlier::default(), HashSet::new());
+    let (mut earlier, mut used) = (Earlier::new(&policy.search), HashSet::new());
     let written = tree.list("rules");
     let alternatives = policy.rules.iter().flat_map(|rule| &rule.when);
-    let with_head: BTreeSet<_> = alternatives.filter(|it| names_method(it, b"HEAD")).map(|it| &it.paths).collect();
+    let with_head: BTreeSet<_> = alternatives.filter(|it| names_method(policy, it, b"HEAD")).map(paths).collect();
     let mut acknowledging = HashSet::new();
     for (index, rule) in policy.rules.iter().enumerate() {
         if let Some(deciding) = rule.when.iter().map(|own| earlier.deciding(own)).collect::<Option<Vec<_>>>() {
@@ -30,24 +32,25 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
             continue;
         }
         let own = written.get(index).unwrap_or(tree);
-        let misses_head = |it: &Alternative| names_method(it, b"GET") && !with_head.contains(&it.paths);
+        let misses_head = |it| names_method(policy, it, b"GET") && !with_head.contains(&paths(it));
         if (rule.deny || !rule.limits.is_empty()) && rule.when.iter().any(misses_head) {
             let cause = "names GET and not HEAD, which most servers answer with the same work; write [GET, HEAD]";
             warnings.push((own.place, "get-without-head", format!("rules[{index}]: {cause}")));
         }
-        if let Some((status, gate)) = acknowledges(policy, rule) {
-            let (parent, at) =
-                if rule.response.is_some() { (own, format!("rules[{index}].")) } else { (tree, String::new()) };
+        for (status, gate) in acknowledgements(policy, rule) {
+            let at = match (&gate.response, &rule.response) {
+                (Some(_), _) => FieldPath::default().field("limits").field(&gate.name),
+                (_, Some(_)) => FieldPath::default().field("rules").index(index),
+                _ => FieldPath::default(),
+            };
+            let at = at.field("response").field("status");
             let message = format!(
-                "{at}response.status: a request that the gate {gate:?} refuses gets {status} and is dropped; \
-                 to keep it and deliver it later, use `upstream.defer`"
+                "{at}: a request that the gate {:?} refuses gets {status} and is dropped; \
+                 to keep it and deliver it later, use `upstream.defer`",
+                gate.name
             );
-            if acknowledging.insert(at) {
-                warnings.push((
-                    parent.get("response.status").unwrap_or(parent).place,
-                    "acknowledged-and-dropped",
-                    message,
-                ));
+            if acknowledging.insert(at.to_string()) {
+                warnings.push((tree.locate(&at), "acknowledged-and-dropped", message));
             }
         }
         used.extend(rule.limits.iter().map(|(limit, _)| *limit));
@@ -69,19 +72,34 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
         let place = written.get(limit.name.as_str()).unwrap_or(&tree).place;
         warnings.push((place, code, format!("limits.{}: {cause}", limit.name)));
     }
+    warnings.extend(sources::warnings(policy, tree));
     warnings
 }
 
-fn names_method(alternative: &Alternative, method: &[u8]) -> bool {
+/// Whether an alternative picks methods, and this is one of them.
+fn names_method(policy: &Policy, alternative: &Alternative, method: &[u8]) -> bool {
     let mut conditions = alternative.conditions.iter().filter(|it| it.source == Source::Method && !it.any);
-    conditions.any(|condition| condition.values.iter().any(|value| value == method))
+    conditions.any(|condition| {
+        let mut fitting = Vec::new();
+        policy.search.fitting(method, &mut fitting);
+        let fits = fitting.iter().any(|matcher| condition.patterns.contains(matcher));
+        (fits || condition.values.iter().any(|value| value == method)) != condition.negated
+    })
 }
 
-/// The status of a rule's refusals and the name of a gate of its own, if that status says all is well.
-fn acknowledges<'a>(policy: &'a Policy, rule: &Rule) -> Option<(u16, &'a str)> {
-    let status = rule.response.as_ref().or(policy.response.as_ref())?.status.filter(|it| (200..300).contains(it))?;
-    let mut limits = rule.limits.iter().map(|(limit, _)| &policy.limits[*limit]);
-    Some((status, &limits.find(|limit| matches!(limit.kind, Kind::Upstream(_)))?.name))
+/// What tells an alternative's paths from another's.
+fn paths(alternative: &Alternative) -> (&Option<Vec<Template>>, Option<impl Ord + use<'_>>) {
+    let condition = alternative.conditions.iter().find(|it| it.source == Source::Path);
+    (&alternative.paths, condition.map(|it| (it.negated, &it.templates, &it.patterns)))
+}
+
+/// The gates of a rule whose refusals have a status that says all is well, with that status.
+fn acknowledgements<'a>(policy: &'a Policy, rule: &'a Rule) -> impl Iterator<Item = (u16, &'a Limit)> {
+    let limits = rule.limits.iter().map(|(limit, _)| &policy.limits[*limit]);
+    limits.filter(|limit| matches!(limit.kind, Kind::Upstream(_))).filter_map(|gate| {
+        let response = gate.response.as_ref().or(rule.response.as_ref()).or(policy.response.as_ref())?;
+        Some((response.status.filter(|it| (200..300).contains(it))?, gate))
+    })
 }
 
 /// The fields that count.
@@ -114,13 +132,15 @@ fn repeated_fields(node: &Node, at: &mut FieldPath, warnings: &mut Vec<Warning>)
     }
 }
 
+/// Where numbers are read, it goes by their defaults.
 fn is_day_long(limit: &Limit) -> bool {
-    limit.variants().any(|kind| match kind {
+    let is_long = |kind: &Kind| match kind {
+        Kind::Bucket(bucket) if bucket.refill == Amount::ZERO => bucket.every >= Span::DAY,
         Kind::Bucket(bucket) => {
-            bucket.every.0.max(tidegate::units::mul_div(bucket.capacity.0, bucket.every.0, bucket.refill.0))
-                >= Span::DAY.0
+            bucket.every.0.max(mul_div(bucket.capacity.0, bucket.every.0, bucket.refill.0)) >= Span::DAY.0
         }
         Kind::Usage(usage) => usage.window >= Span::DAY,
         _ => false,
-    })
+    };
+    limit.variants().any(is_long) || limit.ban.is_some_and(|ban| ban.length >= Span::DAY)
 }

@@ -9,12 +9,15 @@ use serde::Serialize;
 use tidegate::policy::Policy;
 
 use super::endpoint::Endpoint;
+use super::models;
 use super::servers::{self, Purpose};
 use crate::input::yaml::{self, Syntax};
 use crate::input::{Document, Found, Setting};
 use crate::needs;
 
 const STATS_TAGS: &str = include_str!("../../../envoy/observability/stats-tags.yaml");
+/// The most that sse_to_metadata accepts as its `max_event_size`.
+const MAX_STREAM_EVENT: u64 = 10 << 20;
 
 #[derive(clap::Args)]
 #[group(id = "envoy")]
@@ -49,6 +52,9 @@ pub struct Options {
     /// The `aud` that a token must have
     #[arg(long, value_name = "AUDIENCE", requires = "jwks")]
     audience: Option<String>,
+    /// The largest prompt or JSON answer, for a policy that reads the metadata `llm`
+    #[arg(long, value_name = "BYTES", default_value_t = 4 << 20, value_parser = clap::value_parser!(u64).range(1..=1 << 30))]
+    max_body: u64,
 }
 
 #[derive(Clone, Serialize)]
@@ -112,7 +118,9 @@ impl Options {
                 "a deferred event skips the route, so it keeps x-forwarded-proto and x-envoy-external-address";
             warnings.push(skipped.into());
         }
-        let at_least_an_event = |bytes: u64| bytes.max(largest_event.unwrap_or(0));
+        let models = models::Rules::new(policy, warnings);
+        let largest_body = largest_event.max(models.as_ref().map(|_| self.max_body));
+        let at_least_a_body = |bytes: u64| bytes.max(largest_body.unwrap_or(0));
         let most_requests = (policy.waiting.requests + 1_024).next_power_of_two().max(16_384);
         let upstream = |name, server| servers.cluster(name, server, Purpose::Upstream { most_requests });
         let mut hosts = HashSet::new();
@@ -130,9 +138,11 @@ impl Options {
             proxy => self.listen.to_string(),
             stats_tags => STATS_TAGS.lines().filter(|line| !line.starts_with('#')).collect::<Vec<_>>().join("\n"),
             defers => largest_event.is_some(),
-            connection_buffer => at_least_an_event(32 << 10),
-            stream_window => at_least_an_event(64 << 10),
-            connection_window => at_least_an_event(1 << 20),
+            connection_buffer => at_least_a_body(32 << 10),
+            stream_window => at_least_a_body(64 << 10),
+            connection_window => at_least_a_body(1 << 20),
+            models => Serde(&models),
+            largest_stream_event => self.max_body.min(MAX_STREAM_EVENT),
             trusted_hops => self.trusted_hops,
             cors_origin => &self.cors_origin,
             jwks => Serde(&self.jwks),

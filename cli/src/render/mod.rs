@@ -5,6 +5,7 @@
 mod endpoint;
 mod envoy;
 mod kubernetes;
+mod models;
 mod servers;
 mod write;
 

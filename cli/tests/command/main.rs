@@ -7,6 +7,7 @@ mod defer;
 mod explain;
 mod large;
 mod logs;
+mod reach;
 mod render;
 mod replay;
 mod shipped;

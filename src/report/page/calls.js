@@ -11,8 +11,8 @@ async function call(path, method) {
 // Does what a button asks, and says how it went. `verbs` are as in "Drop it" and "Dropped it".
 async function act(route, parameters, [verb, done], what) {
   try {
-    await call(`${route}?${new URLSearchParams(parameters)}`, "POST");
-    Object.assign($("action"), {className: "ok", textContent: `${done} ${what}.`});
+    const {found} = await call(`${route}?${new URLSearchParams(parameters)}`, "POST");
+    Object.assign($("action"), {className: "ok", textContent: `${done} ${what}${found === false ? ", which had spent nothing" : ""}.`});
   } catch (error) {
     Object.assign($("action"), {className: "bad", textContent: `Could not ${verb} ${what}: ${error.message}`});
   }

@@ -2,11 +2,14 @@
 const RECENT_ROWS = 15;
 let latest, showAll, pressed;
 
-function reset({limit, id, key}) {
-  if (confirm(`Reset ${key} under ${limit}?`)) act("reset", {limit, id}, ["reset", "Reset"], `${key} under ${limit}`);
+// A key is named by its `id`, or by its `sources` and limit.
+async function reset({limit, id, key, sources}) {
+  if (!confirm(`Reset ${key} under ${limit}?`)) return;
+  await act("reset", sources ?? {limit, id}, ["reset", "Reset"], `${key} under ${limit}`);
+  if (sought) lookUp();
+  listTop();
 }
 const resetCell = (row, offered) => td(offered ? button("Reset", () => reset(row)) : "", "n");
-
 
 function render(s) {
   const until = time => Math.round((Date.parse(time) - Date.parse(s.now)) / 1000);
@@ -32,6 +35,13 @@ function render(s) {
   $("namespace").textContent = s.namespace;
   $("updated").textContent = "Updated " + clock(s.now);
 
+  renderKeys(s.limits);
+  $("queues").hidden = !s.shares.length;
+  fill("shares", ["Limit", "Key", "Share", "#In flight", "#Waiting", "#Have waited"], s.shares.map(it => make("tr", [
+    td(it.limit), limits.get(it.limit).key.length ? td(it.key, "key") : td("all", "dim"), it.share == null ? td("all", "dim") : td(it.share, "key"),
+    count(it.in_flight), count(it.waiting, "warn"), count(it.waits),
+  ])));
+
   const gates = withEvents(s.gates, s.lists).sort((a, b) => b.active - a.active || b.deferred - a.deferred || !a.events.length - !b.events.length);
   const condition = g => !g.state ? [td("not seen here", "dim"), td("")] : [
     td(`${g.active ? "yes" : "no"}, ${g.state}${shadow(g) ? " (shadow)" : ""}`, shadow(g) ? "dim" : g.active ? "bad" : g.state == "open" ? "ok" : "warn"),
@@ -53,9 +63,10 @@ function render(s) {
   ])), "No key has been delayed or refused.");
 
   const notes = ["shadow_delayed", "shadow_refused", "gate_closed", "missing_key", "evicted", "overflowed", "contended",
+    "banned", "bad_number", "unmeasured",
     "events_stored", "events_delivered", "events_retried", "events_refused", "events_failed", "events_expired"];
   fill("limits", ["Limit", "Kind", "#Admitted", "#Warned", "#Delayed", "#Refused", "Also"], s.limits.map(l => make("tr", [
-    td(l.name), td(l.kind + (l.mode == "shadow" ? " (shadow)" : ""), "dim"),
+    td(l.name), td(l.kind + (l.mode == "shadow" ? " (shadow)" : l.enforce_percent < 100 ? ` (enforced for ${l.enforce_percent}% of keys)` : ""), "dim"),
     count(l.admitted), count(l.warned, "warn"), count(l.delayed, "warn"), count(l.refused, "bad"), td(counts(l, notes), "dim text"),
   ])), "This policy has no limits.");
   $("totals").textContent = `Waiting room: ${number(waiting)} of ${number(s.waiting.max_requests)}. ` +

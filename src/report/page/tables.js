@@ -1,6 +1,6 @@
 // Words and tables. Clients choose keys, so all data enters the page as text nodes, never as markup.
 const $ = id => document.getElementById(id);
-const number = n => n.toLocaleString("en");
+const number = n => n.toLocaleString("en", {maximumFractionDigits: 6});
 const plural = (n, noun) => `${number(n)} ${noun}${n == 1 ? "" : "s"}`;
 const words = name => name.replaceAll("_", " ");
 const clock = time => time.slice(11, 19) + " UTC";

@@ -38,7 +38,11 @@ def store(tmp_path_factory):
 def envoy(start_shared_envoy, store):
     """It has refused three requests. One event has failed, and two wait for a reset."""
     tags, events = yaml.safe_load((FOLDER / "stats-tags.yaml").read_text()), deferring()
-    limits = {"per-user": bucket(2), "limit": bucket(9), "hooks": events["limits"]["events"]}
+    # Some stats exist only for a limit that can raise them.
+    rare = bucket(
+        {"from": "jwt:n", "default": 9}, cost={"header": "x"}, ban={"after": 9, "within": "1m", "for": "1m"}
+    )
+    limits = {"per-user": bucket(2), "limit": rare, "hooks": events["limits"]["events"]}
     policy = by_path(limits, namespace="my-shop", fleet=events["fleet"])
     envoy = start_proxy(start_shared_envoy, store, policy, bootstrap=tags)
     assert envoy.repeat(5, "/per-user") == [200, 200, 429, 429, 429]

@@ -1,6 +1,8 @@
 """The status page in headless Chromium. SCREENSHOT=FILE and EVENTS_SCREENSHOT=FILE save pictures of it."""
 
+import functools
 import os
+import re
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -8,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from harness import Request, Response, bucket, by_path, cluster, free_port, require, wait_until
 from harness.events import THROTTLED, Tool, deferring, listed, send, start_proxy
 from harness.fleet import Store
-from harness.status import STATUS, TOKEN, read_status
+from harness.status import OPERATOR, STATUS, TOKEN, read_status
 
 SECRET = {"authorization": "Bearer ghp_secret"}
 GATE = {"key": ["header:authorization"], "upstream": {"max_wait": "16m"}}
@@ -18,6 +20,17 @@ LIMITS = {
     "gitlab": GATE,
     "per-user": USER | {"usage": {"limit": 20, "window": "5m", "max_delay": "200ms"}},
     "exports": bucket(3, **USER),
+    "monthly": {
+        "key": ["header:x-org | query:org"],
+        "show_key": True,
+        "top": True,
+        "bucket": {"capacity": {"from": "header:x-quota", "default": 1000}, "every": "1mo", "align": "utc"},
+        "cost": {"header": "x-cost"},
+        "overrides": [{"match": [{"header:x-plan": "a+b"}], "bucket": {"capacity": 77}}],
+    },
+    "backend": {"show_key": True, "concurrency": {"max": 4, "max_wait": "2m", "share": ["header:x-org"]}},
+    "logins": bucket(1, ban={"after": 1, "within": "1m", "for": "1h"}, **USER),
+    "uploads": bucket(50, enforce_percent=12.5, top=True, key=["header:x-user"]),
     "search": bucket(10, mode="shadow", **USER),
 }
 
@@ -51,6 +64,29 @@ def cells(page, table, text):
     return page.locator(f"#{table} tr", has_text=text).locator("td")
 
 
+def spend(envoy, org, cost, quota=50_000):
+    assert (
+        envoy.request("/monthly", {"x-org": org, "x-quota": quota, "x-reply-header-x-cost": cost}).status
+        == 200
+    )
+
+
+def look_up(page, limit, fields):
+    page.locator("#searched").select_option(limit)
+    for label, value in fields.items():
+        page.get_by_label(label, exact=True).fill(value)
+    page.get_by_role("button", name="Look up").click()
+
+
+def occupy(envoy, orgs):
+    """Sends a request for each in turn. The first four hold the backend's slots, and the others wait."""
+    calls = []
+    for org in orgs:
+        calls.append(envoy.start("/backend", {"x-org": org, "x-reply-hold": 1}))
+        wait_until(lambda: envoy.count("in_flight", namespace="platform") == min(4, len(calls)), "a slot")
+    return calls
+
+
 def test_the_page_refreshes_itself_and_its_button_releases_a_gate(envoy, page):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
@@ -72,6 +108,12 @@ def test_the_page_refreshes_itself_and_its_button_releases_a_gate(envoy, page):
     expect(page.locator("#summary")).to_contain_text("1 gate closed · 12 requests waiting")
     assert "ghp_secret" not in page.content()
     if "SCREENSHOT" in os.environ:
+        for org, cost in [("acme", 41_250), ("globex", 18_900), ("initech", 2_310)]:
+            spend(envoy, org, cost)
+        occupy(envoy, ["acme"] * 9 + ["globex"])
+        look_up(page, "monthly", {"header:x-org": "acme", "header:x-quota": "50000"})
+        expect(page.locator("#top .key")).to_have_count(3)
+        expect(page.locator("#shares .key")).to_have_count(2)
         page.screenshot(path=os.environ["SCREENSHOT"], full_page=True)
 
     page.locator("#gates").get_by_role("button", name="Reset").click()
@@ -89,6 +131,84 @@ def test_a_key_that_is_markup_stays_text_and_can_be_reset(envoy, page):
     expect(page.locator("#action")).to_have_text(f"Reset {user['x-user']} under exports.")
     assert page.evaluate("[window.ran, document.images.length, document.scripts.length]") == [None, 0, 1]
     assert envoy.request("/exports", user).status == 200
+
+
+MARKUP = "<img src=x onerror=window.ran=1> a+b&limit=c#é"
+
+
+def test_a_key_is_looked_up_by_its_sources_and_reset(envoy, page):
+    spend(envoy, MARKUP.encode(), 1234.5)
+    page.goto(f"{envoy.url}/.tidegate")
+    found, caveat = page.locator("#found td"), page.locator("#caveat")
+    look_up(page, "monthly", {})
+    expect(caveat).to_contain_text("`header:x-org` is missing")
+    look_up(page, "monthly", {"header:x-org": MARKUP})
+    expect(caveat).to_contain_text("Without header:x-quota")
+    look_up(page, "monthly", {"header:x-org": MARKUP, "header:x-quota": "50000"})
+    first_of_a_month = re.compile("-01 00:00:00 UTC$")
+    expect(found).to_have_text([MARKUP, "ok", "1,234.5", "50,000", "48,765", first_of_a_month, "Reset"])
+    expect(caveat).to_be_hidden()
+
+    # What is typed outlasts a refresh.
+    with page.expect_response("**/status.json"):
+        page.get_by_label("header:x-quota").fill("60000")
+    page.locator("#found").get_by_role("button", name="Reset").click()
+    expect(page.locator("#action")).to_have_text(f"Reset {MARKUP} under monthly.")
+    expect(found).to_have_text([MARKUP, "ok", "0", "50,000", "50,000", "", "Reset"])
+    expect(page.get_by_label("header:x-quota")).to_have_value("60000")
+    page.locator("#found").get_by_role("button", name="Reset").click()
+    expect(page.locator("#action")).to_contain_text("which had spent nothing")
+
+    look_up(page, "monthly", {"Other sources": "header:x-plan=a+b"})
+    expect(found.nth(3)).to_have_text("77")
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+
+
+def test_a_ban_a_closed_gate_and_a_partial_rollout_are_shown(envoy, page):
+    assert envoy.repeat(3, "/logins", {"x-user": "eve"}) == [200, 429, 429]
+    envoy.request("/gitlab", SECRET | {"x-reply-status": 429})
+    page.goto(f"{envoy.url}/.tidegate")
+    look_up(page, "logins", {"header:x-user": "eve"})
+    expect(page.locator("#found td").nth(1)).to_have_text("banned")
+    expect(cells(page, "limits", "logins").last).to_contain_text("banned")
+    expect(cells(page, "limits", "uploads").nth(1)).to_have_text("bucket (enforced for 12.5% of keys)")
+    look_up(page, "gitlab", {"header:authorization": SECRET["authorization"]})
+    expect(page.locator("#found td").nth(1)).to_have_text("blocked")
+
+
+def test_the_heaviest_keys_are_listed_in_order_and_can_be_reset(envoy, page):
+    orgs = [MARKUP, *(f"org-{number}" for number in range(11))]
+    for place, org in reversed(list(enumerate(orgs))):
+        spend(envoy, org.encode(), 2000 - 100 * place)
+    envoy.repeat(2, "/uploads", {"x-user": "private"})
+    for limit, count in [("monthly", 12), ("uploads", 1)]:
+        ask = functools.partial(envoy.request, f"/.tidegate/top?limit={limit}", OPERATOR)
+        wait_until(lambda ask=ask, count=count: len(ask().json()["keys"]) == count, "every worker's keys")
+    page.goto(f"{envoy.url}/.tidegate")
+    keys = page.locator("#top .key")
+    expect(keys).to_have_text(orgs[:10])
+    expect(page.locator("#top td").nth(1)).to_have_text("2,000")
+    page.get_by_role("button", name="Show all 12").click()
+    expect(keys).to_have_text(orgs)
+    page.locator("#top").get_by_role("button", name="Reset").first.click()
+    expect(keys).to_have_text(orgs[1:])
+    page.get_by_label("Heaviest keys of").select_option("uploads")
+    expect(page.locator("#top td")).to_have_text([re.compile("[0-9a-f]{6}"), "2", "Reset"])
+    assert "private" not in page.content()
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+
+
+def test_the_busiest_shares_are_listed_while_they_wait(envoy, page):
+    page.goto(f"{envoy.url}/.tidegate")
+    expect(page.locator("#summary")).to_have_text("Nobody is being limited")
+    expect(page.locator("#queues")).to_be_hidden()
+    calls = occupy(envoy, ["heavy"] * 7 + [MARKUP.encode()])
+    rows = [["backend", "all", "heavy", "4", "3", "3"], ["backend", "all", MARKUP, "0", "1", "1"]]
+    expect(page.locator("#shares td")).to_have_text(rows[0] + rows[1])
+    envoy.upstream.release()
+    assert [call.reply().status for call in calls] == [200] * 8
+    expect(cells(page, "shares", "heavy")).to_have_text(["backend", "all", "heavy", "0", "0", "3"])
+    assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
 
 
 # Chromium sends Sec-Fetch-Site to loopback, and only Origin to a name over plain HTTP.
