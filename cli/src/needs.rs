@@ -72,7 +72,10 @@ pub fn redis_cluster(policy: &Policy) -> Option<&str> {
 /// The variables that the VM must be given.
 pub fn environment(policy: &Policy) -> Vec<&str> {
     let names = policy.fleet.iter().flat_map(|fleet| std::iter::once(&fleet.secret_env).chain(&fleet.password_env));
-    names.map(String::as_str).collect()
+    let mut names: Vec<_> = names.map(String::as_str).collect();
+    let login = policy.alerts.as_ref().and_then(|alerts| alerts.login_env.as_deref());
+    names.extend(login.filter(|name| !names.contains(name)));
+    names
 }
 
 /// The largest body that is stored as an event. `None` if no limit has `defer`.

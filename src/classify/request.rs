@@ -306,11 +306,11 @@ impl<'a> Request<'a> {
         let present = |value: &Value| !matches!(value, Value::Text(text) if text.is_empty());
         let get = |which: Attribute<'_>| self.attributes.attribute(which).filter(present);
         match source {
-            Source::Jwt(name) => {
-                let ([a, b, c], key) = (attribute::CLAIMS, self.policy.jwt_metadata_key.as_str());
+            Source::Jwt(name) => self.policy.jwt_metadata_keys().find_map(|key| {
+                let [a, b, c] = attribute::CLAIMS;
                 let nested = || name.contains('.').then(|| attribute::under(self.attributes, &[a, b, c, key], name))?;
                 get(Attribute::Path(&[a, b, c, key, name])).or_else(nested)
-            }
+            }),
             Source::Peer => [Attribute::PeerUri, Attribute::PeerDns, Attribute::PeerSubject].into_iter().find_map(get),
             Source::Property(name) => attribute::property(self.attributes, name),
             Source::Route => get(Attribute::RouteName),

@@ -19,6 +19,7 @@ const NOWHERE: *const u8 = without_provenance(usize::MAX - 1);
 pub fn denied(policy: Option<&Policy>) -> Option<&'static str> {
     let needs = |need: fn(&Policy) -> bool| policy.is_some_and(need);
     let (fleet, calls) = (needs(|it| it.fleet.is_some()), needs(|it| it.fleet.is_some() || it.alerts.is_some()));
+    let variables = fleet || needs(|it| it.alerts.as_ref().is_some_and(|alerts| alerts.login_env.is_some()));
     let waits = fleet || needs(|it| it.limits.iter().flat_map(Limit::variants).any(|numbers| numbers.can_delay()));
     let queues =
         needs(|it| it.limits.iter().any(|it| matches!(it.kind, Kind::Concurrency(_)) && it.strictest.can_delay()));
@@ -58,8 +59,8 @@ pub fn denied(policy: Option<&Policy>) -> Option<&'static str> {
         queues => proxy_enqueue_shared_queue(NONE, NOWHERE, 1),
         queues => proxy_dequeue_shared_queue(NONE, data, size),
         calls => proxy_http_call(NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, NOWHERE, 1, 0, id),
-        fleet => environ_sizes_get(size, size),
-        fleet => environ_get(NOWHERE.cast_mut().cast(), NOWHERE.cast_mut()),
+        variables => environ_sizes_get(size, size),
+        variables => environ_get(NOWHERE.cast_mut().cast(), NOWHERE.cast_mut()),
     }
     None
 }

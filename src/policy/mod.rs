@@ -65,6 +65,8 @@ pub struct Policy {
     pub search: Arc<Search>,
     pub response: Option<Response>,
     pub jwt_metadata_key: String,
+    /// Tried in order for a claim that is not under the first key.
+    pub more_jwt_metadata_keys: Vec<String>,
     pub ipv6_prefix: u8,
     pub case_sensitive_paths: bool,
     pub filter_state: FilterState,
@@ -159,7 +161,7 @@ impl Policy {
         };
         let case_sensitive_paths = spec.case_sensitive_paths.unwrap_or(false);
         let own_path = |path: &spec::Text| services::own_path(&path.0, &at.field("usage_path"), case_sensitive_paths);
-        let metadata_key = spec.jwt.as_ref().and_then(|jwt| jwt.metadata_key.as_ref());
+        let mut metadata_keys = services::metadata_keys(spec.jwt.as_ref())?.iter().map(|key| key.0.clone());
         Ok(Self {
             namespace: namespace.to_owned(),
             shadow: spec.mode == Some(spec::Mode::Shadow),
@@ -168,7 +170,8 @@ impl Policy {
             rules: Vec::new(),
             search: Arc::default(),
             response: Response::check(spec.response.as_ref(), at, false)?,
-            jwt_metadata_key: metadata_key.map_or("jwt_payload", |key| &key.0).to_owned(),
+            jwt_metadata_key: metadata_keys.next().unwrap_or_else(|| "jwt_payload".into()),
+            more_jwt_metadata_keys: metadata_keys.collect(),
             ipv6_prefix: limit::ipv6_prefix(at, spec.ipv6_prefix, 64)?,
             case_sensitive_paths,
             filter_state: spec.filter_state.unwrap_or(FilterState::Limited),
@@ -182,6 +185,11 @@ impl Policy {
             alerts: spec.alerts.as_ref().map(Alerts::check).transpose()?,
             fleet: spec.fleet.as_ref().map(Fleet::check).transpose()?,
         })
+    }
+
+    /// Where jwt_authn may have stored claims.
+    pub fn jwt_metadata_keys(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.jwt_metadata_key).chain(&self.more_jwt_metadata_keys).map(String::as_str)
     }
 
     /// Usage can only be added up over one window.

@@ -7,6 +7,9 @@ use super::source::Source;
 use super::spec::{self, OnFailure};
 use crate::units::Span;
 
+/// The value is not echoed, in case it is the secret itself.
+const VARIABLE: &str = "must be the name of an environment variable";
+
 #[derive(Clone, Debug)]
 pub struct Status {
     /// Matches the page and everything under it, which it captures as `rest`.
@@ -17,6 +20,12 @@ pub struct Status {
 #[derive(Clone, Debug)]
 pub struct Alerts {
     pub cluster: String,
+    pub host: String,
+    /// Of the call that posts alerts.
+    pub path: String,
+    /// With a name, `login_env` holds a password. Without one it holds a bearer token.
+    pub username: Option<String>,
+    pub login_env: Option<String>,
     pub after_delay: Span,
     /// The first of these that is present.
     pub contact: Vec<Source>,
@@ -44,6 +53,19 @@ pub(super) fn own_path(text: &str, at: &FieldPath, case_sensitive: bool) -> Chec
     Ok(template)
 }
 
+/// Each costs a call to Envoy for a claim that is missing.
+pub(super) fn metadata_keys(spec: Option<&spec::Jwt>) -> Checked<&[spec::Text]> {
+    match spec.and_then(|jwt| jwt.metadata_key.as_ref()) {
+        None => Ok(&[]),
+        Some(spec::Either::Short(key)) => Ok(std::slice::from_ref(key)),
+        Some(spec::Either::Long(keys)) => {
+            let at = FieldPath::default().field("jwt");
+            at.require("metadata_key", (1..=16).contains(&keys.len()), "must have from 1 to 16 names")
+                .map(|()| &keys[..])
+        }
+    }
+}
+
 impl Status {
     pub(super) fn check(spec: &spec::Status, case_sensitive: bool) -> Checked<Self> {
         let at = FieldPath::default().field("status");
@@ -69,8 +91,27 @@ impl Alerts {
         let contact = spec.contact.as_ref().map_or(Ok(Vec::new()), |text| Source::parse_choice(&text.0));
         let repeat = spec.repeat.map_or(Span::secs(3_600), |repeat| repeat.0);
         at.require("repeat", repeat >= Span::SECOND, "must be at least 1s")?;
+        let is_plain = |text: &str, more: &str| {
+            text.len() <= 255 && text.bytes().all(|c| c.is_ascii_alphanumeric() || more.as_bytes().contains(&c))
+        };
+        let host = spec.host.as_ref().map_or("tidegate", |host| &host.0);
+        at.require("host", !host.is_empty() && is_plain(host, "-_.:[]"), "must be HOST or HOST:PORT")?;
+        let prefix = spec.path_prefix.as_ref().map_or("", |prefix| prefix.0.trim_end_matches('/'));
+        let is_path = (prefix.is_empty() || prefix.starts_with('/')) && is_plain(prefix, "/-_.~%:@");
+        at.require("path_prefix", is_path, "must be a plain path, such as /alertmanager")?;
+        let (username, password, token) = (spec.username.as_ref(), spec.password_env.as_ref(), spec.token_env.as_ref());
+        at.require("password_env", password.is_none_or(|name| is_name(&name.0)), VARIABLE)?;
+        at.require("token_env", token.is_none_or(|name| is_name(&name.0)), VARIABLE)?;
+        at.require("password_env", username.is_none() || password.is_some(), "is required with `username`")?;
+        at.require("username", password.is_none() || username.is_some(), "is required with `password_env`")?;
+        at.require("username", username.is_none_or(|name| !name.0.contains(':')), "cannot hold a colon")?;
+        at.require("token_env", token.is_none() || password.is_none(), "cannot go with `password_env`")?;
         Ok(Self {
             cluster: spec.cluster.0.clone(),
+            host: host.into(),
+            path: [prefix, "/api/v2/alerts"].concat(),
+            username: username.map(|name| name.0.clone()),
+            login_env: password.or(token).map(|name| name.0.clone()),
             after_delay: spec.after_delay.map_or(Span::SECOND, |delay| delay.0),
             contact: contact.map_err(|cause| at.field("contact").error(&cause))?,
             repeat,
@@ -82,10 +123,8 @@ impl Fleet {
     pub(super) fn check(spec: &spec::Fleet) -> Checked<Self> {
         let at = FieldPath::default().field("fleet");
         at.require("cluster", !spec.cluster.0.is_empty(), "is empty")?;
-        // The value is not echoed, in case it is the secret itself.
-        let variable = "must be the name of an environment variable";
-        at.require("secret_env", is_name(&spec.secret_env.0), variable)?;
-        at.require("password_env", spec.password_env.as_ref().is_none_or(|name| is_name(&name.0)), variable)?;
+        at.require("secret_env", is_name(&spec.secret_env.0), VARIABLE)?;
+        at.require("password_env", spec.password_env.as_ref().is_none_or(|name| is_name(&name.0)), VARIABLE)?;
         at.require(
             "password_env",
             spec.username.is_none() || spec.password_env.is_some(),

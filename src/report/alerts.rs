@@ -17,6 +17,8 @@ const BATCH: usize = 100;
 const REMEMBERED: u64 = 10_000;
 /// After a call has failed, how long before its alerts may be raised again.
 const BACK_OFF: Span = Span::secs(30);
+/// The least that a gate's alert fires for. One that ended before Alertmanager's `group_wait` would reach nobody.
+const SHORTEST_FIRING: Span = Span::secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cause {
@@ -45,7 +47,7 @@ struct Alert {
 }
 
 pub(super) struct Alerter {
-    /// Until when each alert stays silent.
+    /// Until when each alert stays silent, and until when each gate's fires.
     silences: Table<Deadline>,
     collected: Vec<Alert>,
     /// The silences of the call in flight, if there is one.
@@ -89,11 +91,23 @@ impl Alerter {
         let mut body = Vec::new();
         for alert in std::mem::take(&mut self.collected) {
             let Some(limit) = policy.limits.get(alert.claim.limit) else { continue };
-            let mut digest = Secret::PUBLIC.digest();
-            digest.part(0, limit.name.as_bytes()).part(1, alert.cause.name().as_bytes());
-            let silence = digest.part(2, &alert.claim.key.0.to_le_bytes()).finish();
-            if self.silence(silence, now.steady, &|until| (until <= now.steady).then_some(now.steady + settings.repeat))
-            {
+            let entry = |kind: u8| {
+                let mut digest = Secret::PUBLIC.digest();
+                digest.part(0, limit.name.as_bytes()).part(kind, alert.cause.name().as_bytes());
+                digest.part(2, &alert.claim.key.0.to_le_bytes()).finish()
+            };
+            let (silence, steady) = (entry(1), now.steady);
+            let mut is_due =
+                self.silence(silence, steady, &|until| (until <= steady).then_some(steady + settings.repeat));
+            if let Cause::GateClosed(reset) = alert.cause {
+                // Until when it fires. If the gate closes again for longer than that, Alertmanager must hear of it.
+                let is_new = is_due;
+                let prolong = |until: Time| {
+                    (is_new || steady < until && until < reset).then_some(reset.max(steady + SHORTEST_FIRING))
+                };
+                is_due |= self.silence(entry(3), steady, &prolong);
+            }
+            if is_due {
                 self.in_flight.push(silence);
                 body.push(alert.json(&policy.namespace, limit, now));
             }
@@ -130,11 +144,18 @@ impl Alert {
                 ("An upstream is throttling us", format!("Calls under '{label}' are held back until {reset}."))
             }
         };
-        json!({
+        let mut alert = json!({
             // Alertmanager takes an empty label as absent.
             "labels": {"alertname": self.cause.name(), "namespace": namespace, "limit": limit.name, "key": key,
                        "contact": self.contact.as_deref().unwrap_or_default()},
             "annotations": {"summary": summary, "description": description},
-        })
+        });
+        if let (Cause::GateClosed(reset), Some(fields)) = (self.cause, alert.as_object_mut()) {
+            // Given only an end, Alertmanager takes it for the start too.
+            for (name, time) in [("startsAt", now.steady), ("endsAt", reset.max(now.steady + SHORTEST_FIRING))] {
+                fields.insert(name.into(), wire::timestamp(now.to_wall(time)).to_string().into());
+            }
+        }
+        alert
     }
 }

@@ -44,6 +44,7 @@ pub struct Worker<R> {
     /// When the timer is set for.
     timer: Time,
     pub(super) alert_call: Option<u32>,
+    pub(super) alert_login: Option<Vec<u8>>,
     pub(super) fleet_call: Option<u32>,
     pub(super) events: Option<Box<Events>>,
 }
@@ -88,6 +89,7 @@ impl<R: Runtime> Worker<R> {
             cost_headers: distinct(cost_headers.cloned().collect()),
             timer: Time::NEVER,
             alert_call: None,
+            alert_login: policy.alerts.as_ref().map_or(Ok(None), |alerts| identity::of_alerts(&*runtime, alerts))?,
             fleet_call: None,
             events: None,
             runtime,

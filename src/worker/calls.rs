@@ -11,9 +11,8 @@ use crate::store::Chime;
 use crate::units::{Now, Span};
 use crate::wire;
 
-/// The path and the content type of each kind of call. Redis's cluster sends the body alone, as raw bytes.
-const ALERTS: [&str; 2] = ["/api/v2/alerts", "application/json"];
-const REDIS: [&str; 2] = ["/", "application/octet-stream"];
+/// Redis's cluster sends the body alone, as raw bytes.
+const REDIS: Target<'_> = Target { host: "tidegate", path: "/", content_type: "application/octet-stream", login: None };
 const ALERT_TIMEOUT: Span = Span::secs(5);
 /// The engine times a call to Redis out. Envoy only has to close its connection, this much later.
 const REDIS_GRACE: Span = Span::secs(2);
@@ -71,7 +70,9 @@ impl<R: Runtime> Worker<R> {
 
     fn send_alerts(&mut self, now: Now) {
         let Some((body, alerts)) = self.reporter.flush(now).zip(self.policy.alerts.as_ref()) else { return };
-        self.alert_call = post(&*self.runtime, &alerts.cluster, ALERTS, &body, ALERT_TIMEOUT);
+        let (host, path, login) = (alerts.host.as_str(), alerts.path.as_str(), self.alert_login.as_deref());
+        let target = Target { host, path, content_type: "application/json", login };
+        self.alert_call = post(&*self.runtime, &alerts.cluster, target, &body, ALERT_TIMEOUT);
         if self.alert_call.is_none() {
             self.reporter.alert_call_ended(false, now.steady);
         }
@@ -111,14 +112,17 @@ impl<R: Runtime> Worker<R> {
     }
 }
 
-fn post(
-    runtime: &impl Runtime,
-    cluster: &str,
-    [path, content_type]: [&str; 2],
-    body: &[u8],
-    timeout: Span,
-) -> Option<u32> {
-    let headers = [(":method", "POST"), (":path", path), (":authority", "tidegate"), ("content-type", content_type)];
-    let headers = &headers.map(|(name, value)| (name.as_bytes(), value.as_bytes()));
-    runtime.call(Call { cluster, headers, body, trailers: &[], timeout })
+struct Target<'a> {
+    host: &'a str,
+    path: &'a str,
+    content_type: &'a str,
+    login: Option<&'a [u8]>,
+}
+
+fn post(runtime: &impl Runtime, cluster: &str, target: Target<'_>, body: &[u8], timeout: Span) -> Option<u32> {
+    let Target { host, path, content_type, login } = target;
+    let usual = [(":method", "POST"), (":path", path), (":authority", host), ("content-type", content_type)];
+    let mut headers = usual.map(|(name, value)| (name.as_bytes(), value.as_bytes())).to_vec();
+    headers.extend(login.map(|login| (&b"authorization"[..], login)));
+    runtime.call(Call { cluster, headers: &headers, body, trailers: &[], timeout })
 }

@@ -1,11 +1,12 @@
 //! What all of a proxy's workers must agree on: the hash key and the clock.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::ports::Runtime;
 use crate::events::Seal;
 use crate::fleet::Login;
-use crate::policy::{FieldPath, Fleet, PolicyError};
+use crate::policy::{Alerts, FieldPath, Fleet, PolicyError};
 use crate::store::{Reader, Store};
 use crate::units::{Now, Secret, Span, Time};
 
@@ -36,18 +37,41 @@ pub(super) fn agree(runtime: &impl Runtime, store: &Store) -> Option<(Secret, Cl
     Some((secret, Clock { origin, last_wall_reading: Now::at(Time::ZERO) }))
 }
 
+/// `section` and `field` are where the policy names the variable.
+fn variable(
+    runtime: &impl Runtime,
+    [section, field]: [&str; 2],
+    name: &str,
+    shortest: usize,
+) -> Result<Vec<u8>, PolicyError> {
+    // A secret that was saved to a file often ends in a line break.
+    let value = runtime.environment(name).map(|value| value.trim_ascii_end().to_vec());
+    let cause = match value {
+        Some(value) if value.len() >= shortest => return Ok(value),
+        Some(_) => format!("{name} must hold at least {shortest} bytes"),
+        None => format!("{name} is not in the VM's environment; see vm_config.environment_variables"),
+    };
+    Err(PolicyError { path: FieldPath::default().field(section).field(field), cause })
+}
+
+/// The Authorization header for Alertmanager, if it has a login.
+pub(super) fn of_alerts(runtime: &impl Runtime, alerts: &Alerts) -> Result<Option<Vec<u8>>, PolicyError> {
+    let Some(name) = &alerts.login_env else { return Ok(None) };
+    if let Some(user) = &alerts.username {
+        let pair = [user.as_bytes(), b":", &variable(runtime, ["alerts", "password_env"], name, 1)?].concat();
+        return Ok(Some([b"Basic ", BASE64_STANDARD.encode(pair).as_bytes()].concat()));
+    }
+    let token = variable(runtime, ["alerts", "token_env"], name, 1)?;
+    if !token.iter().all(u8::is_ascii_graphic) {
+        let cause = format!("{name} must hold the token alone, in ASCII with no spaces");
+        return Err(PolicyError { path: FieldPath::default().field("alerts").field("token_env"), cause });
+    }
+    Ok(Some([b"Bearer ", &token[..]].concat()))
+}
+
 /// The fleet's common hash key, its seal for events and its Redis login, from the VM's environment.
 pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret, Seal, Login), PolicyError> {
-    let read = |field: &str, name: &str, shortest: usize| {
-        // A secret that was saved to a file often ends in a line break.
-        let value = runtime.environment(name).map(|value| value.trim_ascii_end().to_vec());
-        let cause = match value {
-            Some(value) if value.len() >= shortest => return Ok(value),
-            Some(_) => format!("{name} must hold at least {shortest} bytes"),
-            None => format!("{name} is not in the VM's environment; see vm_config.environment_variables"),
-        };
-        Err(PolicyError { path: FieldPath::default().field("fleet").field(field), cause })
-    };
+    let read = |field, name, shortest| variable(runtime, ["fleet", field], name, shortest);
     let secret = read("secret_env", &fleet.secret_env, 16)?;
     let password = fleet.password_env.as_ref().map(|name| read("password_env", name, 1)).transpose()?;
     Ok((

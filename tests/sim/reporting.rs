@@ -107,3 +107,24 @@ fn a_reset_frees_that_key_alone() {
     operate(&mut rig, "POST", &format!("reset?limit=a&id={}", entry["id"].as_str().unwrap()));
     assert_eq!((rig.passed("/a", 7), rig.passed("/b", 3)), (2, 0));
 }
+
+#[test]
+fn a_gates_alert_fires_until_the_reset_and_is_prolonged_if_the_gate_closes_again() {
+    let mut rig = watched(json!({"upstream": {}}));
+    // For how many seconds each alert fires that a closing of this length raises.
+    let mut close = |seconds| -> Vec<u64> {
+        rig.call("/", &throttled(seconds));
+        rig.advance(Span::SECOND);
+        let calls = rig.calls();
+        calls.iter().for_each(|call| rig.answer_call(call.token, Some(200), b""));
+        rig.advance(Span::secs(seconds + 1));
+        let alerts = calls.iter().flat_map(|call| serde_json::from_slice::<Vec<Value>>(&call.body).unwrap());
+        let time = |it: &Value| humantime::parse_rfc3339(it.as_str().unwrap()).unwrap();
+        alerts.map(|it| time(&it["endsAt"]).duration_since(time(&it["startsAt"])).unwrap().as_secs()).collect()
+    };
+    assert_eq!(close(10), [300]);
+    assert_eq!(close(10), [0; 0]);
+    assert!(matches!(close(900)[..], [899..=901]));
+    // It has ended by now, and `repeat` has not passed.
+    assert_eq!(close(900), [0; 0]);
+}

@@ -25,7 +25,7 @@ pub(super) fn warnings(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
 
 /// What keeps the filter from the fleet's store.
 pub(super) fn store(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
-    let Some(name) = needs::redis_cluster(policy) else { return Vec::new() };
+    let Some(name) = needs::redis_cluster(policy) else { return environment(policy, filter.plugin) };
     let is_tcp = |cluster: &Node| {
         cluster.get("upstream_config.typed_config").is_some_and(|it| is_filter(it, ".TcpConnectionPoolProto"))
     };
@@ -104,7 +104,10 @@ fn order(policy: &Policy, filters: &[Node], ours: usize) -> Vec<Warning> {
         warnings.push((cors.place, "cors-after", message.into()));
     }
     let key = policy.jwt_metadata_key.as_str();
-    let stores_claims = |entry: &Node| entry.all().any(|provider| provider.text("payload_in_metadata") == Some(key));
+    let stores_claims = |entry: &Node| {
+        let mut stored = entry.all().filter_map(|provider| provider.text("payload_in_metadata"));
+        stored.any(|name| policy.jwt_metadata_keys().any(|key| key == name))
+    };
     if before.iter().filter(is_jwt).any(stores_claims) {
         return warnings;
     }
@@ -136,7 +139,7 @@ fn environment(policy: &Policy, plugin: &Node) -> Vec<Warning> {
     let set = plugin.get("vm_config.environment_variables.key_values").map_or(&[][..], Node::fields);
     let given: Vec<&str> = passed.chain(set.iter().map(|(name, _)| name.as_str())).collect();
     let warning = |name| {
-        let message = format!("`fleet` reads {name}, which is not in vm_config.environment_variables.host_env_keys");
+        let message = format!("the policy reads {name}, which is not in vm_config.environment_variables.host_env_keys");
         (plugin.get("vm_config").unwrap_or(plugin).place, "missing-variable", message)
     };
     needs::environment(policy).into_iter().filter(|name| !given.contains(name)).map(warning).collect()

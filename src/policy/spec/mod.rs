@@ -103,8 +103,8 @@ maps! {
 
     /// Claims come from Envoy's jwt_authn filter.
     Jwt {
-        /// The provider's `payload_in_metadata`. Default: `jwt_payload`.
-        metadata_key: Option<Text>,
+        /// The provider's `payload_in_metadata`, or a list of up to 16 providers'. Default: `jwt_payload`.
+        metadata_key: Option<Either<Text, Vec<Text>>>,
     }
 
     /// The status page.
@@ -119,6 +119,16 @@ maps! {
     Alerts {
         /// The Envoy cluster that reaches Alertmanager.
         cluster: Text,
+        /// The Host header, for an Alertmanager behind a virtual host. Default: `tidegate`.
+        host: Option<Text>,
+        /// What comes before `/api/v2/alerts`, such as `/alertmanager`.
+        path_prefix: Option<Text>,
+        /// The user for basic authentication.
+        username: Option<Text>,
+        /// The environment variable that holds that user's password.
+        password_env: Option<Text>,
+        /// The environment variable that holds a bearer token.
+        token_env: Option<Text>,
         /// The shortest delay that raises an alert. Default: 1s.
         after_delay: Option<Duration>,
         /// The source of the user's mail address, such as `jwt:email`.
