@@ -88,7 +88,7 @@ soak test-soak: $(MODULE) $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.install
 # Only src/filter has unsafe code, and it is not fuzzed. With no sanitizer, stable Rust will do.
 fuzz: $(CARGO_FUZZ) ## Fuzz the parsers; needs a C++ compiler [TARGETS=policy] [FUZZ_SECONDS=30]
 	@set -e; for target in $(or $(TARGETS),$$($(CARGO_FUZZ) list)); do \
-		$(CARGO_FUZZ) run --sanitizer none --codegen-units 16 $$target -- -max_total_time=$(or $(FUZZ_SECONDS),30) -timeout=10; \
+		TIDEGATE_MODULE= $(CARGO_FUZZ) run --sanitizer none --codegen-units 16 $$target -- -max_total_time=$(or $(FUZZ_SECONDS),30) -timeout=10; \
 	done
 
 bench: build $(ENVOY) | wasm-target ## Measure in real Envoy; see docs/performance.md [ONLY=cpu] [ROUNDS=250]
@@ -126,9 +126,9 @@ $(MODULE): Cargo.toml Cargo.lock scripts/build-module.sh $(shell find src -type 
 	@mkdir -p $(@D)
 	scripts/build-module.sh $@
 
-$(CLI): Cargo.toml Cargo.lock cli/Cargo.toml envoy/observability/stats-tags.yaml $(shell find src cli/src -type f)
+$(CLI): $(MODULE) Cargo.toml Cargo.lock cli/Cargo.toml cli/build.rs envoy/observability/stats-tags.yaml $(shell find src cli/src -type f)
 	@mkdir -p $(@D)
-	cargo build --locked --profile cli --package tidegate-cli
+	TIDEGATE_MODULE=$(MODULE) cargo build --locked --profile cli --package tidegate-cli
 	install -m 755 "$${CARGO_TARGET_DIR:-target}/cli/tidegate" $@
 
 wasm-target:

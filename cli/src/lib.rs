@@ -4,6 +4,7 @@
 
 mod input;
 mod log;
+mod mesh;
 mod needs;
 mod offline;
 mod template;
@@ -11,6 +12,7 @@ mod text;
 
 pub mod check;
 pub mod explain;
+pub mod module;
 pub mod render;
 pub mod replay;
 pub mod schema;

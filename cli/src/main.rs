@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tidegate_cli::{Report, check, explain, render, replay, schema};
+use tidegate_cli::{Report, check, explain, module, render, replay, schema};
 
 /// Know what a Tidegate policy will do before it meets production.
 #[derive(Parser)]
@@ -14,12 +14,16 @@ struct Arguments {
     command: Command,
 }
 
+/// From build.rs.
+const MODULE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tidegate.wasm"));
+
 const EXAMPLES: &str = "\
 Examples:
   tidegate check policy.yaml
   tidegate explain policy.yaml GET https://api.example.com/items --ip 198.51.100.9
   tidegate replay policy.yaml access.log --html report.html
   tidegate render policy.yaml --for envoy > envoy.yaml
+  tidegate module --output tidegate.wasm
 
 Exit codes: 0 fine, 1 the input is wrong, 2 the command line is wrong.";
 
@@ -29,6 +33,7 @@ enum Command {
     Explain(explain::Options),
     Replay(replay::Options),
     Render(Box<render::Options>),
+    Module(module::Options),
     /// Print the JSON Schema of a policy, for editors
     #[command(after_help = "Example:\n  tidegate schema > policy.schema.json")]
     Schema,
@@ -40,6 +45,7 @@ fn run(command: Command) -> anyhow::Result<bool> {
         Command::Explain(options) => explain::run(&options)?,
         Command::Replay(options) => replay::run(&options)?,
         Command::Render(options) => render::run(&options)?,
+        Command::Module(options) => module::run(&options, MODULE)?,
         Command::Schema => schema::run(),
     };
     match std::io::stdout().write_all(output.as_bytes()) {

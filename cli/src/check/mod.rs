@@ -1,10 +1,13 @@
 //! `tidegate check`: the filter's own verdict on a policy, warnings, and the worst-case memory.
 
 mod defer;
+mod dump;
 mod earlier;
 mod envoy;
+mod kubernetes;
 mod policy;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -14,13 +17,14 @@ use tidegate::policy::Policy;
 use crate::input::{self, Document, Finding, Found, Setting};
 use crate::{Report, needs, text};
 
-/// Check a policy, an Envoy config or a Kubernetes manifest
+/// Check a policy, an Envoy config, a Kubernetes manifest or a running Envoy's /config_dump
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
   tidegate check policy.yaml
   tidegate check --strict envoy.yaml policies/*.yaml
-  kubectl get wasmplugin tidegate -o yaml | tidegate check -")]
+  kubectl get wasmplugin tidegate -o yaml | tidegate check -
+  curl -s http://127.0.0.1:9901/config_dump | tidegate check -")]
 pub struct Options {
     /// YAML, or JSON if the name ends in .json; `-` is standard input
     #[arg(required = true, value_name = "FILE")]
@@ -87,48 +91,59 @@ pub fn run(options: &Options) -> Report {
 impl Checked {
     fn add(&mut self, path: &Path, workers: u64) -> Result<(), Finding> {
         let document = Document::read(path)?;
-        for found in document.policies()? {
+        let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
+        let (mut errors, mut warnings): (Vec<_>, Vec<_>) =
+            (dump::errors(&document).into_iter().map(finding).collect(), Vec::new());
+        let all = match document.policies() {
+            Err(_) if !errors.is_empty() => Vec::new(),
+            all => all?,
+        };
+        // A control plane puts one policy in many filter chains, and it is enough to hear of each thing once.
+        let (mut summarised, mut said) = (HashSet::new(), HashSet::new());
+        for found in &all {
             let policy = match found.load(&document) {
                 Ok(policy) => policy,
                 Err(error) => {
-                    self.errors.push(error);
+                    errors.push(error);
                     continue;
                 }
             };
-            let in_file = found.locator(&document);
-            for (place, code, message) in policy::warnings(&policy, &found.tree()) {
-                self.warnings.push(document.finding(Some(in_file(place)), code, &message));
-            }
-            let (errors, warnings) = surroundings(&policy, &found);
-            let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
-            self.warnings.extend(warnings.into_iter().map(finding));
-            if errors.is_empty() {
+            let (in_file, tree) = (found.locator(&document), found.tree());
+            let own = policy::warnings(&policy, &tree)
+                .into_iter()
+                .chain(kubernetes::inexact_integers(found, &tree, &document));
+            warnings.extend(own.map(|(place, code, message)| finding((in_file(place), code, message))));
+            let (faults, doubts) = surroundings(&policy, found, &document, &all);
+            warnings.extend(doubts.into_iter().map(finding));
+            if faults.is_empty() && (document.dump.is_none() || summarised.insert(found.node.json())) {
                 self.policies.push(Summary::new(path, &policy, workers));
             }
-            self.errors.extend(errors.into_iter().map(finding));
+            errors.extend(faults.into_iter().map(finding));
         }
+        let mut is_new = |it: &Finding| document.dump.is_none() || said.insert(it.message.clone());
+        self.errors.extend(errors.into_iter().filter(&mut is_new));
+        self.warnings.extend(warnings.into_iter().filter(is_new));
         Ok(())
     }
 }
 
-/// The errors and the warnings about what holds a policy.
-fn surroundings(policy: &Policy, found: &Found<'_>) -> (Vec<policy::Warning>, Vec<policy::Warning>) {
-    let (defers, mut errors, mut warnings) = (needs::largest_event(policy).is_some(), Vec::new(), Vec::new());
-    match &found.setting {
-        Setting::Envoy(filter) => {
-            warnings = envoy::warnings(policy, filter);
-            // Limits can do without the fleet's store, as `on_failure` says. Events cannot.
-            if defers { &mut errors } else { &mut warnings }.extend(envoy::store(policy, filter));
-            defer::check(policy, filter, &mut errors, &mut warnings);
+/// The errors and the warnings about what holds a policy, which is one of `all`.
+fn surroundings(
+    policy: &Policy,
+    found: &Found<'_>,
+    document: &Document,
+    all: &[Found<'_>],
+) -> (Vec<policy::Warning>, Vec<policy::Warning>) {
+    let (mut errors, mut warnings) = (Vec::new(), kubernetes::warnings(policy, found, document));
+    if let Setting::Envoy(filter) = &found.setting {
+        warnings.extend(envoy::warnings(policy, filter));
+        // Limits can do without the fleet's store, as `on_failure` says. Events cannot.
+        if needs::largest_event(policy).is_some() { &mut errors } else { &mut warnings }
+            .extend(envoy::store(policy, filter));
+        defer::check(policy, filter, &mut errors, &mut warnings);
+        if document.dump.is_some() {
+            warnings.extend(dump::warnings(policy, filter, all));
         }
-        Setting::Kubernetes if defers => {
-            let message = format!(
-                "`defer` needs {}, which this resource has no field for; unless a patch sets it, a request with a body hangs",
-                defer::FLAG
-            );
-            warnings.push((found.node.place, "defer-needs-body", message));
-        }
-        _ => {}
     }
     (errors, warnings)
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::dump;
 use super::file::{decoded, name, open};
 use super::yaml::{self, MAX_BYTES, Node, Place, Syntax};
 use crate::text;
@@ -44,6 +45,8 @@ pub struct Document {
     pub syntax: Syntax,
     /// One for each YAML document in the file.
     pub roots: Vec<Node>,
+    /// Envoy's `/config_dump` as it was written, if the file is one. `roots` then has what is serving.
+    pub dump: Option<Node>,
     index: OnceCell<Index>,
 }
 
@@ -79,8 +82,14 @@ impl Document {
     pub fn read(path: &Path) -> Result<Self, Finding> {
         let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         let syntax = if is_json { Syntax::Json } else { Syntax::Yaml };
-        let mut document =
-            Self { name: name(path), text: String::new(), syntax, roots: Vec::new(), index: OnceCell::new() };
+        let mut document = Self {
+            name: name(path),
+            text: String::new(),
+            syntax,
+            roots: Vec::new(),
+            dump: None,
+            index: OnceCell::new(),
+        };
         let size =
             open(path).and_then(|file| decoded(file).take(MAX_BYTES as u64 + 1).read_to_string(&mut document.text));
         if size.map_err(|error| document.finding(None, "unreadable", &error.to_string()))? > MAX_BYTES {
@@ -88,6 +97,11 @@ impl Document {
         }
         let root = parse(&document.text, syntax);
         document.roots = root.map_err(|(place, cause)| document.finding(Some(place), "syntax", &cause))?;
+        if let [root] = document.roots.as_mut_slice()
+            && !dump::sections(root).is_empty()
+        {
+            document.dump = Some(std::mem::replace(root, dump::serving(root)));
+        }
         Ok(document)
     }
 

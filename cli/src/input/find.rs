@@ -1,5 +1,7 @@
 //! Finds the policies in a file: the file itself, or those in an Envoy config or a Kubernetes manifest.
 
+use std::collections::HashSet;
+
 use tidegate::policy::Policy;
 
 use super::document::{self, Document, Finding};
@@ -18,7 +20,15 @@ pub struct Found<'a> {
 pub enum Setting<'a> {
     Alone,
     Envoy(Filter<'a>),
-    Kubernetes,
+    Kubernetes(Manifest<'a>),
+}
+
+/// A plugin in a Kubernetes resource. Merge keys are expanded in both.
+pub struct Manifest<'a> {
+    pub kind: &'a str,
+    pub resource: Node,
+    /// The map that has the image and the configuration.
+    pub plugin: Node,
 }
 
 /// A wasm filter in an Envoy config.
@@ -53,16 +63,20 @@ fn found<'a>(plugin: &Node, configuration: Option<&Node>, setting: Setting<'a>) 
 type Around<'a> = (Option<&'a Node>, Option<(&'a Node, usize)>);
 
 fn search<'a>(root: &'a Node, node: &'a Node, (listener, manager): Around<'a>, all: &mut Vec<Found<'a>>) {
-    let manifest = |plugin: &Node, field| {
-        let plugin = plugin.merged();
-        found(&plugin, plugin.get(field), Setting::Kubernetes)
+    let fields = match node.text("kind") {
+        Some(kind @ "WasmPlugin") => Some((kind, "spec", "pluginConfig")),
+        Some(kind @ "TrafficExtension") => Some((kind, "spec.wasm", "pluginConfig")),
+        Some(kind @ "EnvoyExtensionPolicy") => Some((kind, "spec.wasm", "config")),
+        _ => None,
     };
-    match node.text("kind") {
-        Some("WasmPlugin") => return all.extend(node.get("spec").and_then(|spec| manifest(spec, "pluginConfig"))),
-        Some("EnvoyExtensionPolicy") => {
-            return all.extend(node.list("spec.wasm").iter().filter_map(|plugin| manifest(plugin, "config")));
+    if let Some((kind, path, field)) = fields {
+        let resource = node.merged();
+        let one = resource.get(path).filter(|it| !it.fields().is_empty());
+        for plugin in one.into_iter().chain(resource.list(path)) {
+            let manifest = Manifest { kind, resource: resource.clone(), plugin: plugin.clone() };
+            all.extend(found(plugin, plugin.get(field), Setting::Kubernetes(manifest)));
         }
-        _ => {}
+        return;
     }
     if is_filter(node, ".filters.http.wasm.v3.Wasm") {
         let Some(plugin) = node.get("config").or_else(|| node.get("value.config")) else { return };
@@ -103,7 +117,10 @@ impl Document {
 
     /// For the commands that work on one policy.
     pub fn only_policy(&self) -> Result<(Found<'_>, Policy), Finding> {
-        let [found] = <[Found<'_>; 1]>::try_from(self.policies()?).map_err(|all| {
+        let (mut all, mut seen) = (self.policies()?, HashSet::new());
+        // A control plane puts one policy in many filter chains.
+        all.retain(|found| self.dump.is_none() || seen.insert(found.node.json()));
+        let [found] = <[Found<'_>; 1]>::try_from(all).map_err(|all| {
             self.finding(None, "several-policies", &format!("has {} policies; put one in a file of its own", all.len()))
         })?;
         found.load(self).map(|policy| (found, policy))

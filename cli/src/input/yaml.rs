@@ -18,7 +18,7 @@ const MAX_VALUES: usize = 4 << 20;
 const MAX_DEPTH: usize = 64;
 
 /// A line and a column, both from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Place(pub usize, pub usize);
 
 #[derive(Clone, Debug)]
@@ -26,6 +26,8 @@ pub struct Node {
     /// For the value of a field, where the field's name is.
     pub place: Place,
     pub body: Rc<Body>,
+    /// A scalar with no quotes.
+    is_bare: bool,
     size: Size,
     depth: usize,
 }
@@ -64,7 +66,7 @@ pub enum Syntax {
 
 impl Node {
     pub fn new(place: Place, body: Body) -> Self {
-        let mut node = Self { place, body: Rc::new(body), size: Size::default(), depth: 1 };
+        let mut node = Self { place, body: Rc::new(body), is_bare: false, size: Size::default(), depth: 1 };
         let names = node.fields().iter().map(|(name, _)| Size::of_text(name));
         let parts = names.chain(node.children().map(|child| child.size));
         node.size = parts.fold(Size::of_text(node.as_text().unwrap_or_default()), Size::plus);
@@ -109,6 +111,20 @@ impl Node {
 
     pub fn as_text(&self) -> Option<&str> {
         self.leaf()?.as_str()
+    }
+
+    /// The digits of a bare integer past 2^53. A control plane holds it in a double, and so rounds it.
+    pub fn inexact_integer(&self) -> Option<String> {
+        let leaf = self.leaf().filter(|_| self.is_bare)?;
+        let text = leaf.as_str().map_or_else(|| leaf.to_string(), str::to_owned);
+        let is_large = |number: f64| leaf.is_f64() && number.abs() >= (1u64 << 53) as f64;
+        let is_past = |digits: &str| digits.parse().ok().is_none_or(|size: u64| size > 1 << 53);
+        let digits = text.strip_prefix('-').unwrap_or(&text);
+        let is_integer = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+        match leaf.as_f64().filter(|number| is_large(*number)) {
+            Some(number) => Some(number.to_string()),
+            None => (is_integer && is_past(digits)).then_some(text),
+        }
     }
 
     pub fn text(&self, path: &str) -> Option<&str> {
@@ -234,7 +250,8 @@ pub fn parse(text: &str, syntax: Syntax) -> Result<Vec<Node>, (Place, String)> {
                     Syntax::Json => serde_json::from_str(value).unwrap_or_default(),
                     Syntax::Yaml => plain(value),
                 };
-                (Node::new(place, Body::Leaf(value)), anchor)
+                let is_bare = matches!(style, ScalarStyle::Plain { .. });
+                (Node { is_bare, ..Node::new(place, Body::Leaf(value)) }, anchor)
             }
             Event::Alias { anchor_id, .. } => {
                 let node = anchors.get(anchor_id).ok_or((place, "an alias cannot be inside its own anchor".into()))?;

@@ -1,11 +1,13 @@
 //! Manifests for Istio and Envoy Gateway.
 
+use anyhow::{bail, ensure};
 use minijinja::value::Serde;
 use minijinja::{Value, context};
 use tidegate::policy::Policy;
 
 use super::{servers, write};
-use crate::input::yaml::Node;
+use crate::input::yaml::{Body, Node};
+use crate::mesh::{self, Proxy};
 use crate::needs;
 
 const PLACEHOLDER_IMAGE: &str = concat!("REGISTRY/tidegate:", env!("CARGO_PKG_VERSION"));
@@ -13,9 +15,12 @@ const PLACEHOLDER_IMAGE: &str = concat!("REGISTRY/tidegate:", env!("CARGO_PKG_VE
 #[derive(clap::Args)]
 #[group(id = "kubernetes")]
 pub struct Options {
-    /// The image that holds the module, as `make dist` writes it
+    /// The image that holds the module, as `make dist` writes it. One with a tag and no digest is pulled at each change
     #[arg(long, default_value = PLACEHOLDER_IMAGE)]
     image: String,
+    /// The Secret with the login for the image's registry
+    #[arg(long, value_name = "NAME")]
+    pull_secret: Option<String>,
     /// The name of the resource
     #[arg(long, default_value = "tidegate")]
     name: String,
@@ -25,19 +30,67 @@ pub struct Options {
     /// The Gateway to attach to
     #[arg(long, value_name = "NAME", default_value = "gateway")]
     gateway: String,
+    /// What requests get once the module has failed [default: reload]
+    #[arg(long, value_name = "ACTION")]
+    on_failure: Option<Failure>,
+    /// Write what must be applied first: that which puts the policy's variables on the proxy's container
+    #[arg(long)]
+    prepare: bool,
+    /// The Secret that has a key for each of those variables [default: the same as --name]
+    #[arg(long, value_name = "NAME")]
+    secret: Option<String>,
     /// Istio only: attach to the pods that have this label instead; may be repeated
     #[arg(long, value_name = "LABEL=VALUE", value_parser = crate::text::assignment, conflicts_with = "gateway")]
     selector: Vec<(String, String)>,
+    /// Istio only: what those pods run [default: a gateway if they have one of Istio's labels for gateways]
+    #[arg(long, value_name = "PROXY", requires = "selector")]
+    selects: Option<Proxy>,
+    /// Istio only: attach to this waypoint of an ambient mesh instead
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["gateway", "selector"])]
+    waypoint: Option<String>,
+    /// Istio only: give the policy a VM of its own, through an EnvoyFilter in place of the WasmPlugin
+    #[arg(long)]
+    own_vm: bool,
+    /// Envoy Gateway only: a listener to patch, for `defer` and --on-failure reload; may be repeated
+    #[arg(long, value_name = "NAME")]
+    listener: Vec<String>,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Failure {
+    /// 503 for a moment, and then a new VM
+    Reload,
+    /// Every request passes, with no limit
+    Open,
+    /// Every request gets 503
+    Closed,
+}
+
+/// A template's name, and what it is told.
+type Manifest = (&'static str, Value);
 
 fn lacks_metadata_key(policy: &Policy, tree: &Node) -> bool {
     needs::reads_claims(policy) && tree.get("jwt.metadata_key").is_none()
 }
 
+/// As [`write::value`], with quotes around each integer that a control plane would round.
+fn exact(node: &Node) -> Value {
+    match &*node.body {
+        Body::Leaf(_) => node.inexact_integer().map_or_else(|| write::value(node), Value::from),
+        Body::List(items) => items.iter().map(exact).collect(),
+        Body::Map(fields) => Value::from_pairs(fields.iter().map(|(name, node)| (name, exact(node)))),
+    }
+}
+
 impl Options {
     /// What the templates of both kinds of manifest are told.
     fn context(&self, servers: &servers::Options, policy: &Policy, warnings: &mut Vec<String>) -> Value {
-        let placeholders = [
+        let variables = needs::environment(policy).join(" and ");
+        let unprepared = format!(
+            "the proxy's container needs {variables} first, or requests get a 5xx; --prepare writes what sets that up"
+        );
+        let conditions = [
             (self.image == PLACEHOLDER_IMAGE, "the image is a placeholder; name yours with --image"),
             (
                 policy.alerts.is_some() && servers.alertmanager.is_none(),
@@ -47,26 +100,137 @@ impl Options {
                 needs::redis_cluster(policy).is_some() && servers.redis.is_none(),
                 "Redis is taken to be in the pod; set --redis",
             ),
+            (!variables.is_empty(), &unprepared),
         ];
-        warnings.extend(placeholders.into_iter().filter(|(unset, _)| *unset).map(|(_, warning)| warning.into()));
+        warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
+        let largest_event = needs::largest_event(policy);
+        let at_least_an_event = |bytes: u64| bytes.max(largest_event.unwrap_or(0));
         context! {
-            name => &self.name,
-            namespace => &self.namespace,
-            gateway => &self.gateway,
             selector => Value::from_pairs(self.selector.iter().cloned()),
             image => self.image.strip_prefix("oci://").unwrap_or(&self.image),
+            has_digest => self.image.contains('@'),
+            pull_secret => self.pull_secret.as_deref(),
+            on_failure => Serde(self.on_failure.unwrap_or(Failure::Reload)),
             clusters => Serde(servers.called(policy)),
+            defers => largest_event.is_some(),
+            connection_buffer => at_least_an_event(32 << 10),
+            stream_window => at_least_an_event(64 << 10),
+            connection_window => at_least_an_event(1 << 20),
+            ..self.names()
         }
     }
 
-    pub fn istio(&self, servers: &servers::Options, policy: &Policy, tree: &Node, warnings: &mut Vec<String>) -> Value {
+    fn names(&self) -> Value {
+        context! {
+            name => &self.name,
+            namespace => &self.namespace,
+            gateway => self.waypoint.as_ref().unwrap_or(&self.gateway),
+        }
+    }
+
+    /// `proxy` is `None` for Envoy Gateway.
+    fn preparation(&self, policy: &Policy, proxy: Option<Proxy>) -> anyhow::Result<Manifest> {
+        ensure!(!needs::environment(policy).is_empty(), "--prepare has nothing to write: the policy reads no variable");
+        let secret = self.secret.as_ref().unwrap_or(&self.name);
+        let has_selector = !self.selector.is_empty();
+        Ok(("prepare.yaml", context! { secret, has_selector, proxy => Serde(proxy), ..self.names() }))
+    }
+
+    fn proxy(&self) -> Proxy {
+        let labels = self.selector.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        match &self.waypoint {
+            Some(_) => Proxy::Waypoint,
+            None if self.selector.is_empty() => Proxy::Gateway,
+            None => self.selects.unwrap_or_else(|| Proxy::labelled(labels)),
+        }
+    }
+
+    /// Fails if Istio has no way to give the policy what it needs in this proxy.
+    fn check_istio(&self, policy: &Policy, proxy: Proxy, own_vm: bool) -> anyhow::Result<()> {
+        let needs_a_patch =
+            [(policy.fleet.is_some(), "`fleet`"), (policy.alerts.is_some(), "`alerts`"), (own_vm, "--own-vm")];
+        if let Some((_, what)) = needs_a_patch.iter().find(|(needs, _)| *needs && proxy == Proxy::Waypoint) {
+            bail!("{what} needs an EnvoyFilter, which Istio does not support on a waypoint; use a gateway or sidecars");
+        }
+        ensure!(
+            proxy != Proxy::Sidecar || needs::largest_event(policy).is_none(),
+            "`defer` cannot work in a sidecar, whose clusters send a request where its own connection was going: \
+             a stored event has no connection. Attach the policy to a gateway"
+        );
+        ensure!(
+            !own_vm || self.pull_secret.is_none(),
+            "`defer` and --own-vm load the module through an EnvoyFilter, which cannot name a pull secret; \
+             put the image where the proxy can pull it with no login"
+        );
+        Ok(())
+    }
+
+    pub fn istio(
+        &self,
+        servers: &servers::Options,
+        policy: &Policy,
+        tree: &Node,
+        warnings: &mut Vec<String>,
+    ) -> anyhow::Result<Manifest> {
+        // Only an EnvoyFilter can set allow_on_headers_stop_iteration, and only on a filter that it adds itself.
+        let (proxy, own_vm) = (self.proxy(), self.own_vm || needs::largest_event(policy).is_some());
+        self.check_istio(policy, proxy, own_vm)?;
+        if self.prepare {
+            return self.preparation(policy, Some(proxy));
+        }
+        let common = self.context(servers, policy, warnings);
+        warnings.extend(proxy.blind_spots(policy).into_iter().map(|(_, message)| message));
+        let waits = needs::longest_wait(policy).0 > 0 || needs::largest_event(policy).is_some();
+        let is_doubtful = self.selects.is_none() && self.selector.iter().any(|(_, value)| value.contains("gateway"));
+        let replaces = format!(
+            "this writes no WasmPlugin; if one called {:?} is applied, delete it, or each request is charged twice",
+            self.name
+        );
+        let conditions = [
+            (own_vm, replaces.as_str()),
+            (
+                !own_vm && !needs::environment(policy).is_empty(),
+                "an older Envoy gives every WasmPlugin of this module the variables of the first; \
+                 before Envoy 1.40, use --own-vm",
+            ),
+            (
+                waits && proxy == Proxy::Waypoint,
+                "a waypoint's HTTP/2 windows cannot be patched, so uploads that wait can take far more than max_waiting_bytes",
+            ),
+            (
+                is_doubtful && proxy == Proxy::Sidecar,
+                "these pods are taken to have sidecars; if they are an Istio gateway, \
+                 add --selects gateway, or nothing is limited",
+            ),
+            (!self.listener.is_empty(), "--listener is for Envoy Gateway; this applies to every listener"),
+        ];
+        warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
+        let contexts: &[&str] = match proxy {
+            Proxy::Gateway => &["GATEWAY"],
+            Proxy::Sidecar if mesh::has_only_gates(policy) => &["SIDECAR_INBOUND", "SIDECAR_OUTBOUND"],
+            Proxy::Sidecar => &["SIDECAR_INBOUND"],
+            Proxy::Waypoint => &[],
+        };
         let adds_metadata_key = lacks_metadata_key(policy, tree);
         let kept = tree.fields().iter().filter(|(name, _)| !(adds_metadata_key && name == "jwt"));
-        context! {
+        let own = context! {
             adds_metadata_key,
-            policy => Value::from_pairs(kept.map(|(name, node)| (name, write::value(node)))),
-            ..self.context(servers, policy, warnings)
-        }
+            own_vm,
+            annotation => mesh::ANNOTATION,
+            proxy => Serde(proxy),
+            contexts => Serde(contexts),
+            patches_buffers => waits && !contexts.is_empty(),
+            policy => Value::from_pairs(kept.map(|(name, node)| (name, exact(node)))),
+            ..common
+        };
+        Ok(("istio.yaml", own))
+    }
+
+    /// Envoy's name for a listener: `NAMESPACE/GATEWAY/LISTENER`, or `tcp-PORT` under Envoy Gateway's second scheme.
+    fn listener_name(&self, given: &str) -> String {
+        let port = given.strip_prefix("tcp-").or_else(|| given.strip_prefix("udp-"));
+        let is_whole = given.contains('/') || port.is_some_and(|port| port.parse::<u16>().is_ok());
+        if is_whole { given.into() } else { format!("{}/{}/{given}", self.namespace, self.gateway) }
     }
 
     pub fn envoy_gateway(
@@ -75,16 +239,39 @@ impl Options {
         policy: &Policy,
         tree: &Node,
         warnings: &mut Vec<String>,
-    ) -> Value {
-        let context = self.context(servers, policy, warnings);
-        if !self.selector.is_empty() {
-            warnings.push("--selector is for Istio; this attaches to the Gateway that --gateway names".into());
+    ) -> anyhow::Result<Manifest> {
+        ensure!(self.waypoint.is_none(), "--waypoint is for Istio; name the Gateway with --gateway");
+        if self.prepare {
+            return self.preparation(policy, None);
         }
-        if lacks_metadata_key(policy, tree) {
-            warnings.push(
-                "set the policy's `jwt: {metadata_key: NAME}` to the name of the SecurityPolicy's JWT provider".into(),
-            );
+        let defers = needs::largest_event(policy).is_some();
+        if self.listener.is_empty() {
+            let remedy = "which only a patch can set; name each of the Gateway's listeners with --listener";
+            ensure!(!defers, "`defer` needs allow_on_headers_stop_iteration, {remedy}");
+            ensure!(self.on_failure != Some(Failure::Reload), "--on-failure reload needs failure_policy, {remedy}");
         }
-        context
+        let common = self.context(servers, policy, warnings);
+        let conditions = [
+            (!self.selector.is_empty(), "--selector is for Istio; this attaches to the Gateway that --gateway names"),
+            (
+                lacks_metadata_key(policy, tree),
+                "set the policy's `jwt: {metadata_key: [NAME]}` to the names of the SecurityPolicy's JWT providers",
+            ),
+            (
+                self.listener.is_empty() && self.on_failure.is_none(),
+                "a worker whose VM traps would answer 503 until the pod restarts; \
+                 name the Gateway's listeners with --listener, and it starts a new VM",
+            ),
+            (
+                defers,
+                "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; \
+                 if you use it, put envoy.filters.http.wasm after envoy.filters.http.rbac in the EnvoyProxy's filterOrder",
+            ),
+        ];
+        warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
+        let is_patched = defers || self.on_failure.is_none_or(|it| it == Failure::Reload);
+        let listeners = self.listener.iter().filter(|_| is_patched).map(|name| self.listener_name(name));
+        let own = context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common };
+        Ok(("envoy-gateway.yaml", own))
     }
 }

@@ -24,7 +24,8 @@ Examples:
   tidegate render policy.yaml --for envoy --listen 0.0.0.0:8080 --upstream app:3000 > envoy.yaml
   tidegate render egress.yaml --for envoy --egress api.github.com --egress gitlab.com > envoy.yaml
   tidegate render policy.yaml --for istio --image REGISTRY/tidegate:TAG --selector app=shop
-  tidegate render policy.yaml --for envoy-gateway --image REGISTRY/tidegate:TAG --gateway public")]
+  tidegate render policy.yaml --for envoy-gateway --image REGISTRY/tidegate:TAG --gateway public --listener https
+  tidegate render policy.yaml --for istio --gateway public --prepare")]
 pub struct Options {
     /// A policy, or a config or manifest that holds one
     policy: PathBuf,
@@ -49,13 +50,6 @@ enum Target {
 pub fn run(options: &Options) -> anyhow::Result<Report> {
     let document = Document::read(&options.policy)?;
     let (found, policy) = document.only_policy()?;
-    anyhow::ensure!(
-        options.target == Target::Envoy || needs::largest_event(&policy).is_none(),
-        "{}: `defer` reads the body of a paused request, which needs the wasm filter's allow_on_headers_stop_iteration. \
-         Neither Istio's WasmPlugin nor Envoy Gateway's EnvoyExtensionPolicy has a field for it, and without it every \
-         event would hang. Use --for envoy, or remove `defer`",
-        document.name
-    );
     let mut warnings = Vec::new();
     let (tree, servers, templates) = (found.tree(), &options.servers, write::templates()?);
     let (name, own) = match options.target {
@@ -63,10 +57,8 @@ pub fn run(options: &Options) -> anyhow::Result<Report> {
             let own_text = envoy::own_text(&templates, &document, &found);
             ("envoy.yaml", context! { own_text, ..options.envoy.context(servers, &policy, &mut warnings) })
         }
-        Target::Istio => ("istio.yaml", options.kubernetes.istio(servers, &policy, &tree, &mut warnings)),
-        Target::EnvoyGateway => {
-            ("envoy-gateway.yaml", options.kubernetes.envoy_gateway(servers, &policy, &tree, &mut warnings))
-        }
+        Target::Istio => options.kubernetes.istio(servers, &policy, &tree, &mut warnings)?,
+        Target::EnvoyGateway => options.kubernetes.envoy_gateway(servers, &policy, &tree, &mut warnings)?,
     };
     let common = context! {
         policy => write::value(&tree),

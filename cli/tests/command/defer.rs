@@ -85,15 +85,10 @@ fn a_filter_after_tidegate_is_warned_of() {
 }
 
 #[test]
-fn no_manifest_is_rendered_and_one_written_by_hand_is_warned_of() {
-    for target in ["istio", "envoy-gateway"] {
-        let ran = policy(POLICY).run(&format!("render policy.yaml --for {target}"));
-        assert_eq!((ran.code, ran.out.as_str()), (1, ""));
-        assert!(ran.err.contains("allow_on_headers_stop_iteration"), "{}", ran.err);
-    }
+fn a_manifest_that_does_not_let_the_filter_read_bodies_is_warned_of() {
     let manifest = format!("kind: WasmPlugin\nspec:\n  pluginConfig:{}", POLICY.replace('\n', "\n    "));
     let report = policy(manifest).run("check policy.yaml --json").json();
-    assert_eq!(column(&report["warnings"], "code"), json!(["defer-needs-body"]));
+    assert_eq!(column(&report["warnings"], "code"), json!(["no-reload", "missing-variable", "defer-needs-body"]));
 }
 
 #[test]

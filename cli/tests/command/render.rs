@@ -62,7 +62,8 @@ fn a_manifest_has_the_image_the_target_and_the_clusters_that_the_filter_calls() 
     let folder = policy("alerts: {cluster: am}\nlimits: {a: {concurrency: {max: 1}}}");
     let options = "--image oci://images.example/t:1 --namespace shop --alertmanager am.monitoring:9093";
     let istio = folder.run(&format!("render policy.yaml --for istio {options} --selector app=cart"));
-    let gateway = folder.run(&format!("render policy.yaml --for envoy-gateway {options} --gateway public"));
+    let gateway =
+        folder.run(&format!("render policy.yaml --for envoy-gateway {options} --gateway public --listener http"));
     let cluster = "{address: am.monitoring, port_value: 9093}";
     for (ran, parts) in [
         (istio, ["\"oci://images.example/t:1\"", "matchLabels: {app: cart}", "kind: EnvoyFilter", cluster]),

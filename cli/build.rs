@@ -1,0 +1,71 @@
+//! Puts the wasm module in the command, for `tidegate module`.
+//!
+//! `TIDEGATE_MODULE` names one that is built already, as `make build` does, or none if it is empty. Otherwise an
+//! optimised build and an install from git each build their own. A debug build in a checkout has none, and stays quick.
+
+use std::env;
+use std::error::Error;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const TARGET: &str = "wasm32-unknown-unknown";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (root, out) = (Path::new(".."), PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo sets OUT_DIR")?));
+    let watch = |path: &Path| println!("cargo::rerun-if-changed={}", path.display());
+    println!("cargo::rerun-if-env-changed=TIDEGATE_MODULE");
+    // Cargo leaves this in the checkouts that it makes itself.
+    let marker = Some(root.join(".cargo-ok")).filter(|it| it.exists());
+    let mut absence = "this build has no module in it; `make build` and `cargo install` put one in".to_owned();
+    let module = match env::var_os("TIDEGATE_MODULE").map(PathBuf::from) {
+        Some(file) if file.as_os_str().is_empty() => Vec::new(),
+        Some(file) => {
+            watch(&root.join(&file));
+            fs::read(root.join(file))?
+        }
+        None if marker.is_none() && env::var("PROFILE")? == "debug" => Vec::new(),
+        None => {
+            let (library, sources) =
+                (target_library()?, ["src", "Cargo.toml", "Cargo.lock", "scripts/build-module.sh"]);
+            sources.map(|it| root.join(it)).iter().chain(&marker).chain([&library]).for_each(|it| watch(it));
+            if library.is_dir() {
+                build(root, &out)?
+            } else {
+                absence = format!(
+                    "the module needs Rust's wasm32 target: run `rustup target add {TARGET}`, and install again"
+                );
+                println!("cargo::warning={absence}");
+                Vec::new()
+            }
+        }
+    };
+    println!("cargo::rustc-env=TIDEGATE_NO_MODULE={absence}");
+    Ok(fs::write(out.join("tidegate.wasm"), module)?)
+}
+
+/// Where the standard library for wasm32 is, or would be.
+fn target_library() -> Result<PathBuf, Box<dyn Error>> {
+    let printed = Command::new(env::var("RUSTC")?).args(["--print", "target-libdir", "--target", TARGET]).output()?;
+    Ok(String::from_utf8(printed.stdout)?.trim_end().into())
+}
+
+fn build(root: &Path, out: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
+    // The cargo that runs this holds the lock on its own folder.
+    let folder = env::var_os("TIDEGATE_MODULE_TARGET_DIR").map_or_else(|| out.join("target"), PathBuf::from);
+    let linked = out.join("linked.wasm");
+    let mut script = Command::new(root.join("scripts/build-module.sh"));
+    // These are meant for the command's own machine, or for clippy.
+    for name in ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER"] {
+        script.env_remove(name);
+    }
+    // The script's last step is done below, so that installing needs no Python.
+    if !script.arg(&linked).env("CARGO_TARGET_DIR", folder).env("PYTHON", "true").status()?.success() {
+        return Err("scripts/build-module.sh failed".into());
+    }
+    let (mut module, linked_prefix, prefix) = (fs::read(linked)?, b"quick_on_", b"proxy_on_");
+    while let Some(at) = module.windows(prefix.len()).position(|bytes| bytes == linked_prefix) {
+        module[at..at + prefix.len()].copy_from_slice(prefix);
+    }
+    Ok(module)
+}
