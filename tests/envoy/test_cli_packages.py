@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import POLICIES, ROOT, Upstream
-from harness.cli import rendered
+from harness.cli import rendered, tidegate
 
 # The tests that run beside these are using the built files, so nothing may be rebuilt.
 MAKE = ["make", "--silent", "--no-print-directory", "--old-file", "build"]
@@ -42,6 +42,11 @@ def assert_throttles(directory, policy, upstream, module, *arguments, **options)
     assert str(ROOT) not in config
 
 
+def assert_writes(command, module, directory):
+    tidegate("module", "--output", directory / "written.wasm", command=command)
+    assert (directory / "written.wasm").read_bytes() == module.read_bytes()
+
+
 def test_packing_twice_gives_the_same_bytes(packages):
     assert make_dist() == packages
     assert {file: hashlib.sha256(file.read_bytes()).hexdigest() for file in packages} == packages
@@ -54,6 +59,7 @@ def test_the_tarball_throttles_where_it_is_unpacked(packages, tmp_path, upstream
     assert hashlib.sha256((folder / name).read_bytes()).hexdigest() == digest
     assert (folder / "policy.schema.json").read_text() == (ROOT / "envoy/policy.schema.json").read_text()
     assert {file.name for file in (folder / "policies").iterdir()} == {f.name for f in POLICIES.iterdir()}
+    assert_writes(folder / "tidegate", folder / name, tmp_path)
     assert_throttles(
         tmp_path, folder / "policies/per-client.yaml", upstream, folder / name, command=folder / "tidegate"
     )
@@ -83,6 +89,7 @@ def test_an_installed_command_finds_the_installed_module(tmp_path, upstream):
     prefix = Path(tmp_path, "my tools")
     share = prefix / "share/tidegate"
     assert (share / "policy.schema.json").exists()
+    assert_writes(prefix / "bin/tidegate", share / "tidegate.wasm", tmp_path)
     assert_throttles(
         tmp_path,
         share / "policies/per-client.yaml",

@@ -64,7 +64,11 @@ def test_a_manifest_holds_the_policy_its_variables_and_the_same_clusters(tmp_pat
     plugin, *_, patch = yaml.safe_load_all(tidegate("render", policy, "--for", target))
     if target == "istio":
         config, names = plugin["spec"]["pluginConfig"], [v["name"] for v in plugin["spec"]["vmConfig"]["env"]]
-        clusters = [entry["patch"]["value"] for entry in patch["spec"]["configPatches"] if entry["applyTo"] == "CLUSTER"]
+        clusters = [
+            entry["patch"]["value"]
+            for entry in patch["spec"]["configPatches"]
+            if entry["applyTo"] == "CLUSTER"
+        ]
     else:
         config, names = plugin["spec"]["wasm"][0]["config"], plugin["spec"]["wasm"][0]["env"]["hostKeys"]
         clusters = [entry["operation"]["value"] for entry in patch["spec"]["jsonPatches"]]
