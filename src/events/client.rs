@@ -7,8 +7,8 @@ use super::courier::{Courier, Fetched};
 use super::desk::Held;
 use super::orders::{Entry, EventId, Order, Row, SCRIPT, Totals, doubles};
 use super::remainder::Remainder;
-use crate::fleet::{self, Link, Login};
-use crate::policy::Policy;
+use crate::fleet::{self, Link, Login, Retry, Route, Setback};
+use crate::policy::{Fleet, Policy};
 use crate::store::{Reader, Store};
 use crate::units::{Span, StreamId, Time};
 
@@ -23,6 +23,8 @@ const BATCH: usize = 128;
 const BATCH_BYTES: u64 = 4 << 20;
 /// Where replies come in pieces, about how many make one. Requests wait, and leases run, until it is whole.
 const PIECES: u64 = 8;
+/// How long orders wait for a cluster to move a slot or to replace a primary. A webhook's sender waits about 10 s.
+const PATIENCE: Span = Span::secs(8);
 
 /// For a request that gave an order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,6 +54,10 @@ pub enum News {
 struct Flight {
     /// Those that have had no answer yet.
     streams: Vec<StreamId>,
+    /// In a cluster, the orders that may have to go again.
+    orders: Vec<(Order, Option<Held>)>,
+    left_at: Time,
+    looks: bool,
     reports: usize,
     /// The number of queues that it asked for.
     claim: u64,
@@ -65,6 +71,7 @@ pub struct Client {
     store: Rc<Store>,
     link: Link,
     login: Login,
+    route: Route,
     /// Tells this worker's leases from all others.
     number: u64,
     orders: VecDeque<(Order, Option<Held>)>,
@@ -80,18 +87,20 @@ pub struct Client {
     reply_bytes: u64,
     /// How many calls in a row have failed, and when to try again.
     outage: Option<(u32, Time)>,
+    /// Since when a cluster has been turning calls away, and how many pauses that has taken.
+    unsettled: Option<(Time, u32)>,
 }
 
 impl Client {
     /// Longer than a fleet's `timeout`, since bodies are large and Redis may write them to disk first.
     pub const TIMEOUT: Span = Span::secs(3);
 
-    pub fn new(policy: Rc<Policy>, store: &Rc<Store>, login: Login, random: u64, now: Time) -> Self {
-        let route = login.route(policy.fleet.as_ref().map_or("", |fleet| &fleet.cluster));
+    pub fn new((policy, settings): (Rc<Policy>, &Fleet), store: &Rc<Store>, login: Login, random: u64, now: Time) -> Self {
         Self {
             courier: Courier::default(),
             news: VecDeque::new(),
-            link: Link::new(store, &policy.namespace, route, 0, Time::NEVER),
+            link: Link::new(store, &policy.namespace, login.route(settings), 0, Time::NEVER),
+            route: Route::new(&policy.namespace, settings),
             store: store.clone(),
             policy,
             login,
@@ -105,10 +114,16 @@ impl Client {
             unfinished: None,
             reply_bytes: BATCH_BYTES,
             outage: None,
+            unsettled: None,
         }
     }
 
-    /// The answer comes as news. `held` is kept until the order has left.
+    /// Where the call that was last handed out is to go. See [`Route::node`].
+    pub fn node(&self) -> Option<&str> {
+        self.route.node()
+    }
+
+    /// The answer comes as news. `held` is kept as long as the order is.
     pub fn push(&mut self, order: Order, held: Option<Held>) {
         if self.outage.is_none_or(|(failures, _)| failures < 2) && self.orders.len() < MOST_ORDERS {
             self.orders.push_back((order, held));
@@ -168,7 +183,7 @@ impl Client {
         }
         self.turn.take_if(|turn| *turn <= now)?;
         if let Some(Flight { remainder: Some(remainder), .. }) = &self.unfinished {
-            let key = fleet::key(&self.policy.namespace, &format!("events:reply:{}", self.number));
+            let key = fleet::key(&self.route.namespace, &format!("events:reply:{}", self.number));
             let call = remainder.call(&self.login, key, self.serial);
             self.in_flight = self.unfinished.take();
             return Some(call);
@@ -177,15 +192,16 @@ impl Client {
         // Reports go first, so that a queue which has just been emptied is seen to be.
         let (mut all, mut streams, mut bytes) = (Vec::new(), Vec::new(), 0);
         let (reports, (queues, room)) = (self.courier.orders(&mut all, now), self.courier.room());
-        let most = all.len() + BATCH;
-        while all.len() < most
+        let mut orders = Vec::new();
+        while orders.len() < BATCH
             && bytes < BATCH_BYTES
-            && let Some((order, _)) = self.orders.pop_front()
+            && let Some((order, held)) = self.orders.pop_front()
         {
             bytes += order.parcel.len() as u64;
             streams.extend(order.stream);
-            all.push(order);
+            orders.push((order, held));
         }
+        let before = all.len();
         let looks = std::mem::take(&mut self.is_behind);
         let claim = if looks { queues.min(CLAIM) } else { 0 };
         if looks {
@@ -195,11 +211,16 @@ impl Client {
             all.push(Order::sweep());
             all.push(Order::claim(claim));
         }
-        self.in_flight = Some(Flight { streams, reports, claim, remainder: None });
         let header = doubles(&[self.number, room.min(self.reply_bytes), self.serial]);
         let mut arguments = vec![header.as_slice()];
-        all.iter().for_each(|order| arguments.extend_from_slice(&order.arguments()));
-        Some(fleet::eval(SCRIPT, &self.login, &[fleet::key(&self.policy.namespace, "events:due")], &arguments))
+        let in_turn = all.iter().take(before).chain(orders.iter().map(|(order, _)| order)).chain(all.iter().skip(before));
+        in_turn.for_each(|order| arguments.extend_from_slice(&order.arguments()));
+        let call = fleet::eval(SCRIPT, &self.login, &[fleet::key(&self.route.namespace, "events:due")], &arguments);
+        if !self.route.is_clustered {
+            orders.clear();
+        }
+        self.in_flight = Some(Flight { streams, orders, left_at: now, looks, reports, claim, remainder: None });
+        Some(call)
     }
 
     /// `status` is `None` if the call failed.
@@ -225,16 +246,39 @@ impl Client {
         match rows {
             Ok(rows) => self.take_in(rows, &mut flight, now),
             Err(error) => {
-                self.fail(&error, now);
-                while let Some((order, _)) = self.orders.pop_front() {
-                    flight.streams.extend(order.stream);
+                let setback = self.route.setback(status, body, error);
+                if !self.try_again(&setback, &mut flight, is_piece, now) {
+                    self.fail(&setback.cause, now);
+                    while let Some((order, _)) = self.orders.pop_front() {
+                        flight.streams.extend(order.stream);
+                    }
                 }
             }
         }
-        // An order that failed is never given again. Its sender is refused, and tries again itself.
+        // The sender of an order that has failed is refused, and tries again itself.
         for stream in flight.streams {
             self.news.push_back(News::Answer(stream, Answer::Unreachable));
         }
+    }
+
+    /// Puts a call's orders back, if a cluster may yet carry them out. An event is stored once under its id.
+    fn try_again(&mut self, setback: &Setback, flight: &mut Flight, has_run: bool, now: Time) -> bool {
+        let (since, pauses) = self.unsettled.get_or_insert((flight.left_at, 0));
+        let again = now + setback.pause(pauses);
+        if setback.retry == Retry::Never || (setback.retry != Retry::Elsewhere && again > *since + PATIENCE) {
+            return false;
+        }
+        let may_have_run = has_run || setback.retry == Retry::IfRepeatable;
+        while let Some((order, held)) = flight.orders.pop() {
+            if !(may_have_run && order.is_once_only) {
+                flight.streams.retain(|stream| Some(*stream) != order.stream);
+                self.orders.push_front((order, held));
+            }
+        }
+        self.is_behind |= flight.looks;
+        self.turn = Some(self.link.take_turn(now).max(again));
+        self.courier.halt();
+        true
     }
 
     fn fail(&mut self, error: &str, now: Time) {
@@ -249,7 +293,8 @@ impl Client {
     }
 
     fn take_in(&mut self, rows: Vec<Row<'_>>, flight: &mut Flight, now: Time) {
-        self.outage = None;
+        (self.outage, self.unsettled) = (None, None);
+        self.route.arrived();
         self.courier.confirmed(flight.reports);
         let (mut entries, mut claimed) = (Vec::new(), 0);
         for row in rows {

@@ -65,6 +65,8 @@ pub struct Order {
     id: String,
     label: Vec<u8>,
     pub(super) parcel: Vec<u8>,
+    /// Whether carrying it out twice would change its answer.
+    pub(super) is_once_only: bool,
 }
 
 impl Order {
@@ -121,11 +123,11 @@ impl Order {
     }
 
     pub fn retry(stream: StreamId, limit: &str, id: EventId) -> Self {
-        Self { id: id.text(), ..Self::new(9, Some(stream), &[], limit.into()) }
+        Self { id: id.text(), is_once_only: true, ..Self::new(9, Some(stream), &[], limit.into()) }
     }
 
     pub fn discard(stream: StreamId, limit: &str, id: EventId) -> Self {
-        Self { id: id.text(), ..Self::new(10, Some(stream), &[], limit.into()) }
+        Self { id: id.text(), is_once_only: true, ..Self::new(10, Some(stream), &[], limit.into()) }
     }
 
     /// Makes a queue that nobody is delivering due after `wait`.

@@ -160,7 +160,9 @@ orders[ASK] = function(op, queue) answer({ASK, op[2], math.min(call('XLEN', stre
 orders[STORE] = function(op, queue, id, label, parcel)
   local limit, result = limit_of(queue), 0
   local state, deferred, failed = load_limit(limit), count(limit)
-  if is_full then
+  if load_note(id) then
+    -- The caller did not hear the answer, and has given the order again.
+  elseif is_full then
     result = 2
   elseif deferred + failed >= op[4] or state[1] + #parcel > op[5] then
     result = 1

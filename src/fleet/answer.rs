@@ -7,6 +7,7 @@ use crate::store::Reader;
 use crate::units::{Fingerprint, Time};
 
 pub const MALFORMED: &str = "the script's reply is malformed";
+pub(super) const TIMED_OUT: &str = "Redis did not answer within `timeout`";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -74,7 +75,7 @@ impl Answer {
 pub fn script_reply(status: Option<u16>, body: &[u8]) -> Result<&[u8], String> {
     if status != Some(200) {
         return Err(match status {
-            Some(504) => "Redis did not answer within `timeout`",
+            Some(504) => TIMED_OUT,
             _ => "Redis cannot be reached through `cluster`",
         }
         .into());
@@ -97,7 +98,7 @@ fn explain(error: &[u8]) -> String {
     let full = String::from_utf8_lossy(error);
     let has = |words: &[&str]| words.iter().any(|word| full.split(' ').any(|own| own.trim_start_matches('-') == *word));
     let advice = if has(&["CROSSSLOT", "MOVED", "CLUSTERDOWN", "ASK"]) {
-        "Redis is in cluster mode, which is not supported; give each namespace a single primary"
+        "Redis is in cluster mode, which needs `cluster_mode: true`"
     } else if has(&["NOAUTH", "WRONGPASS", "AUTH"]) {
         "Redis refused the login; check `username` and `password_env`"
     } else if has(&["NOPERM", "ACL"]) || full.contains("user executing the script") {

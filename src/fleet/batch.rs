@@ -1,6 +1,7 @@
 //! One call to Redis: many operations for the one script.
 
 use super::resp;
+use crate::policy::Fleet;
 use crate::units::{Fingerprint, Secret};
 
 /// Sent whole with every call. That costs Redis a hash of a few kilobytes, and means that a
@@ -18,9 +19,12 @@ pub struct Login {
 
 impl Login {
     /// Tells one way to Redis from another. It is too short to give the password away.
-    pub fn route(&self, cluster: &str) -> u16 {
+    pub fn route(&self, settings: &Fleet) -> u16 {
         let mut digest = Secret::PUBLIC.digest();
-        digest.part(0, cluster.as_bytes()).part(1, self.username.as_deref().unwrap_or_default().as_bytes());
+        if settings.cluster_mode {
+            digest.part(3, settings.nodes_cluster.as_deref().unwrap_or_default().as_bytes());
+        }
+        digest.part(0, settings.cluster.as_bytes()).part(1, self.username.as_deref().unwrap_or_default().as_bytes());
         digest.part(2, self.password.as_deref().unwrap_or_default()).finish().0 as u16
     }
 }
@@ -61,9 +65,12 @@ pub fn command(
 
 /// The bytes of a whole call. It ends in `QUIT`, since Envoy reads the reply until Redis hangs up.
 pub fn eval(script: &str, login: &Login, keys: &[String], arguments: &[&[u8]]) -> Vec<u8> {
+    // Keys with a hash tag are in a cluster, where one that never exists keeps the script off a slot that is moving.
+    let absent = keys.first().and_then(|key| key.split_once('}')).map(|(start, _)| [start, "}:absent"].concat());
     let mut count = itoa::Buffer::new();
-    let mut parts = Vec::from(["EVAL", script, count.format(keys.len() as u64)].map(str::as_bytes));
-    parts.extend(keys.iter().map(String::as_bytes).chain(arguments.iter().copied()));
+    let count = count.format(keys.len() as u64 + u64::from(absent.is_some()));
+    let mut parts = Vec::from(["EVAL", script, count].map(str::as_bytes));
+    parts.extend(keys.iter().chain(&absent).map(String::as_bytes).chain(arguments.iter().copied()));
     let mut out = Vec::with_capacity(parts.iter().map(|part| part.len() + 16).sum::<usize>() + 256);
     match (&login.username, &login.password) {
         (Some(username), Some(password)) => resp::command(&mut out, &[b"AUTH", username.as_bytes(), password]),

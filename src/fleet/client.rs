@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::answer::Answer;
+use super::answer::{Answer, TIMED_OUT};
 use super::batch::{self, Cursors, Login, Operation, SCRIPT};
 use super::link::{Health, Link};
+use super::route::{Retry, Route, Setback};
 use crate::policy::Fleet;
 use crate::store::{Note, Store};
 use crate::units::{Span, Time};
@@ -48,6 +49,13 @@ struct Flight<J> {
     polls: bool,
     slices_left: u64,
     slice_ends: Time,
+    /// In a cluster, the call's bytes. They go again only if they are known not to have run.
+    bytes: Vec<u8>,
+    /// When they go again, unless they are on their way.
+    again: Option<Time>,
+    pauses: u32,
+    /// What its timeout is put down to, once it has been turned away.
+    cause: Option<String>,
 }
 
 pub struct Client<J> {
@@ -55,6 +63,7 @@ pub struct Client<J> {
     namespace: String,
     link: Link,
     login: Login,
+    route: Route,
     urgent: VecDeque<J>,
     /// A backlog of these must not hold requests up.
     chores: VecDeque<J>,
@@ -80,8 +89,9 @@ impl<J: Job> Client<J> {
         Self {
             store: store.clone(),
             namespace: namespace.into(),
-            link: Link::new(store, namespace, login.route(&settings.cluster), tables, first_poll),
+            link: Link::new(store, namespace, login.route(settings), tables, first_poll),
             login,
+            route: Route::new(namespace, settings),
             urgent: VecDeque::new(),
             chores: VecDeque::new(),
             due: Time::NEVER,
@@ -94,6 +104,11 @@ impl<J: Job> Client<J> {
 
     pub fn health(&mut self, now: Time) -> &Health {
         self.link.health(now)
+    }
+
+    /// Where the call that was last handed out is to go. See [`Route::node`].
+    pub fn node(&self) -> Option<&str> {
+        self.route.node()
     }
 
     pub fn urgent_jobs(&self) -> usize {
@@ -118,7 +133,7 @@ impl<J: Job> Client<J> {
 
     pub fn next_wake(&self) -> Time {
         match (&self.in_flight, self.turn, self.link.next_probe()) {
-            (Some(flight), ..) => flight.slice_ends,
+            (Some(flight), ..) => flight.slice_ends.min(flight.again.unwrap_or(Time::NEVER)),
             (_, Some((turn, _)), _) => turn,
             (.., Some(probe)) if self.link.is_down() && self.urgent.is_empty() => probe,
             (.., Some(_)) if self.link.is_down() => Time::ZERO,
@@ -133,7 +148,7 @@ impl<J: Job> Client<J> {
         if let Some(flight) = self.in_flight.as_mut().filter(|flight| flight.slice_ends <= now) {
             (flight.slices_left, flight.slice_ends) = (flight.slices_left - 1, flight.slice_ends + self.slice);
             if flight.slices_left == 0 {
-                jobs = self.call_ended(Some(504), &[], now).jobs;
+                jobs = self.time_out(now);
             }
         }
         if self.link.health(now).is_down() {
@@ -141,6 +156,23 @@ impl<J: Job> Client<J> {
             jobs.extend(self.urgent.drain(..));
         }
         Report { jobs, answer: None }
+    }
+
+    fn time_out(&mut self, now: Time) -> Vec<J> {
+        let Some(mut flight) = self.in_flight.take() else { return Vec::new() };
+        if flight.again.is_none() {
+            self.route.setback(Some(504), &[], String::new());
+        }
+        let cause = flight.cause.take();
+        self.end(flight, Err(cause.unwrap_or_else(|| TIMED_OUT.into())), now).jobs
+    }
+
+    /// The bytes of a call that a cluster has turned away, if they are to go again now.
+    pub fn call_again(&mut self, now: Time) -> Option<Vec<u8>> {
+        let flight = self.in_flight.as_mut()?;
+        flight.again.take_if(|time| *time <= now)?;
+        self.store.note(Note::FleetCall);
+        Some(flight.bytes.clone())
     }
 
     /// The jobs and the cursors of a call, if one is to go now. [`Self::call`] must follow.
@@ -185,19 +217,46 @@ impl<J: Job> Client<J> {
         if jobs.is_empty() && poll.is_none() && self.link.next_probe().is_none() {
             return None;
         }
-        let (polls, slice_ends) = (poll.is_some(), now + self.slice);
-        self.in_flight = Some(Flight { jobs, operations: operations.len(), polls, slices_left: SLICES, slice_ends });
+        let bytes = batch::command(SCRIPT, &self.route.namespace, &self.login, operations, poll);
+        self.in_flight = Some(Flight {
+            jobs,
+            operations: operations.len(),
+            polls: poll.is_some(),
+            slices_left: SLICES,
+            slice_ends: now + self.slice,
+            bytes: if self.route.is_clustered { bytes.clone() } else { Vec::new() },
+            again: None,
+            pauses: 0,
+            cause: None,
+        });
         self.store.note(Note::FleetCall);
-        Some(batch::command(SCRIPT, &self.namespace, &self.login, operations, poll))
+        Some(bytes)
     }
 
     pub fn call_ended(&mut self, status: Option<u16>, body: &[u8], now: Time) -> Report<J> {
-        let Some(Flight { jobs, operations, polls, .. }) = self.in_flight.take() else {
-            return Report { jobs: Vec::new(), answer: None };
-        };
-        let answer = Answer::read(status, body, operations);
+        if let Some(mut flight) = self.in_flight.take() {
+            match Answer::read(status, body, flight.operations).map_err(|it| self.route.setback(status, body, it)) {
+                Err(setback @ Setback { retry: Retry::Elsewhere | Retry::Later, .. }) => {
+                    flight.again = Some(self.link.take_turn(now).max(now + setback.pause(&mut flight.pauses)));
+                    if setback.retry == Retry::Later {
+                        flight.cause = Some(setback.cause);
+                    } else if flight.cause.is_none() {
+                        // Finding the node does not count against the timeout, which may fit only one call.
+                        (flight.slices_left, flight.slice_ends) = (SLICES, now + self.slice);
+                        flight.cause = Some(TIMED_OUT.into());
+                    }
+                    self.in_flight = Some(flight);
+                }
+                answer => return self.end(flight, answer.map_err(|setback| setback.cause), now),
+            }
+        }
+        Report { jobs: Vec::new(), answer: None }
+    }
+
+    fn end(&mut self, Flight { jobs, polls, .. }: Flight<J>, answer: Result<Answer, String>, now: Time) -> Report<J> {
         match &answer {
             Ok(answer) => {
+                self.route.arrived();
                 self.link.report(None, &self.namespace, now);
                 if polls {
                     self.link.polled(answer.cursors, answer.behind, now);

@@ -6,6 +6,7 @@ mod batch;
 mod client;
 mod link;
 pub mod resp;
+mod route;
 #[cfg(test)]
 mod tests;
 
@@ -13,3 +14,4 @@ pub use answer::{Answer, Change, MALFORMED, Row, script_reply};
 pub use batch::{Cursors, Login, Operation, SCRIPT, command, eval, key};
 pub use client::{BATCH, Client, Job, Report};
 pub use link::{Health, Link};
+pub use route::{Retry, Route, Setback};

@@ -2,3 +2,4 @@ mod calls;
 mod golden;
 mod link;
 mod protocol;
+mod route;
