@@ -35,12 +35,20 @@ impl Engine {
         Some(self.context.fleet.as_mut()?.health(now))
     }
 
+    /// The node of a cluster that the last call is for, if it is known.
+    pub fn fleet_node(&self) -> Option<&str> {
+        self.context.fleet.as_ref()?.node()
+    }
+
     /// The bytes of a call to the store, if one is due. It takes the place of any call that has timed
     /// out. To be called once in each tick.
     pub fn next_fleet_call(&mut self, now: Now, news: &mut Vec<News>) -> Option<Vec<u8>> {
         self.context.now = now;
         let failed = self.context.fleet.as_mut()?.give_up(now.steady);
         self.take_in(failed, news);
+        if let Some(call) = self.context.fleet.as_mut()?.call_again(now.steady) {
+            return Some(call);
+        }
         let (mut jobs, poll) = self.context.fleet.as_mut()?.next_batch(now.steady)?;
         ask_for_each_lease_once(&mut jobs);
         let mut operations = self.bindings(&jobs, poll.is_some());

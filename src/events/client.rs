@@ -95,7 +95,13 @@ impl Client {
     /// Longer than a fleet's `timeout`, since bodies are large and Redis may write them to disk first.
     pub const TIMEOUT: Span = Span::secs(3);
 
-    pub fn new((policy, settings): (Rc<Policy>, &Fleet), store: &Rc<Store>, login: Login, random: u64, now: Time) -> Self {
+    pub fn new(
+        (policy, settings): (Rc<Policy>, &Fleet),
+        store: &Rc<Store>,
+        login: Login,
+        random: u64,
+        now: Time,
+    ) -> Self {
         Self {
             courier: Courier::default(),
             news: VecDeque::new(),
@@ -213,7 +219,8 @@ impl Client {
         }
         let header = doubles(&[self.number, room.min(self.reply_bytes), self.serial]);
         let mut arguments = vec![header.as_slice()];
-        let in_turn = all.iter().take(before).chain(orders.iter().map(|(order, _)| order)).chain(all.iter().skip(before));
+        let in_turn =
+            all.iter().take(before).chain(orders.iter().map(|(order, _)| order)).chain(all.iter().skip(before));
         in_turn.for_each(|order| arguments.extend_from_slice(&order.arguments()));
         let call = fleet::eval(SCRIPT, &self.login, &[fleet::key(&self.route.namespace, "events:due")], &arguments);
         if !self.route.is_clustered {

@@ -131,11 +131,10 @@ pub fn environment() -> Vec<u8> {
     buffer
 }
 
-/// Starts a call, and gives its token. `headers` and `trailers` are encoded pairs.
-pub fn call(cluster: &str, headers: &[u8], body: &[u8], trailers: &[u8], milliseconds: u32) -> Option<u32> {
+/// Starts a call, and gives its token. `headers` are encoded pairs.
+pub fn call(cluster: &str, headers: &[u8], body: &[u8], milliseconds: u32) -> Option<u32> {
     let mut token = 0;
-    let [(a, b), (c, d), (e, f), (g, h)] =
-        [cluster.as_bytes(), headers, body, trailers].map(|it| (it.as_ptr(), it.len()));
+    let [(a, b), (c, d), (e, f), (g, h)] = [cluster.as_bytes(), headers, body, &[]].map(|it| (it.as_ptr(), it.len()));
     (unsafe { proxy_http_call(a, b, c, d, e, f, g, h, milliseconds, &raw mut token) } == OK).then_some(token)
 }
 

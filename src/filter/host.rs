@@ -102,7 +102,7 @@ impl Runtime for Envoy {
 
     fn call(&self, call: Call<'_>) -> Option<u32> {
         let milliseconds = u32::try_from(call.timeout.0 / Span::MILLISECOND.0).unwrap_or(u32::MAX);
-        abi::call(call.cluster, &pairs::encode(call.headers), call.body, &pairs::encode(call.trailers), milliseconds)
+        abi::call(call.cluster, &pairs::encode(call.headers), call.body, milliseconds)
     }
 
     /// A failed selection leaves another stream in effect, which must not be touched.

@@ -63,7 +63,13 @@ impl Setback {
 impl Route {
     pub fn new(namespace: &str, settings: &Fleet) -> Self {
         let namespace = if settings.cluster_mode { ["{", namespace, "}"].concat() } else { namespace.into() };
-        Self { namespace, is_clustered: settings.cluster_mode, follows: settings.nodes_cluster.is_some(), node: None, hops: 0 }
+        Self {
+            namespace,
+            is_clustered: settings.cluster_mode,
+            follows: settings.nodes_cluster.is_some(),
+            node: None,
+            hops: 0,
+        }
     }
 
     /// The `IP:PORT` for the next call, which then goes through `nodes_cluster`.
@@ -104,7 +110,9 @@ impl Route {
             // Envoy answers 200 as soon as it has a connection, so after a 503 nothing was sent.
             _ => (
                 if status == Some(503) { Retry::Later } else { Retry::IfRepeatable },
-                node.map_or(cause, |(_, it)| ["Redis's node ", &it, " cannot be reached through `nodes_cluster`"].concat()),
+                node.map_or(cause, |(_, it)| {
+                    ["Redis's node ", &it, " cannot be reached through `nodes_cluster`"].concat()
+                }),
             ),
         };
         Setback { retry, cause }

@@ -35,6 +35,8 @@ pub struct Alerts {
 #[derive(Clone, Debug)]
 pub struct Fleet {
     pub cluster: String,
+    pub cluster_mode: bool,
+    pub nodes_cluster: Option<String>,
     pub secret_env: String,
     pub replicas: u64,
     pub timeout: Span,
@@ -123,6 +125,12 @@ impl Fleet {
     pub(super) fn check(spec: &spec::Fleet) -> Checked<Self> {
         let at = FieldPath::default().field("fleet");
         at.require("cluster", !spec.cluster.0.is_empty(), "is empty")?;
+        let cluster_mode = spec.cluster_mode.unwrap_or(false);
+        if let Some(nodes) = &spec.nodes_cluster {
+            at.require("nodes_cluster", cluster_mode, "needs `cluster_mode: true`")?;
+            at.require("nodes_cluster", !nodes.0.is_empty(), "is empty")?;
+            at.require("nodes_cluster", nodes.0 != spec.cluster.0, "must differ from `cluster`")?;
+        }
         at.require("secret_env", is_name(&spec.secret_env.0), VARIABLE)?;
         at.require("password_env", spec.password_env.as_ref().is_none_or(|name| is_name(&name.0)), VARIABLE)?;
         at.require(
@@ -141,6 +149,8 @@ impl Fleet {
         let (cluster, secret_env) = (spec.cluster.0.clone(), spec.secret_env.0.clone());
         Ok(Self {
             cluster,
+            cluster_mode,
+            nodes_cluster: text(&spec.nodes_cluster),
             secret_env,
             replicas,
             timeout,

@@ -25,7 +25,6 @@ pub struct PendingCall {
     /// All of them, the two above included.
     pub headers: Fields,
     pub body: Vec<u8>,
-    pub trailers: Fields,
     /// When it times out.
     pub deadline: Time,
     pub(super) root: u64,
@@ -166,19 +165,14 @@ impl Runtime for RootHost {
     fn call(&self, call: Call<'_>) -> Option<u32> {
         let token = self.world.last_token.get().wrapping_add(1);
         self.world.last_token.set(token);
-        let fields = |pairs: Headers<'_>| {
-            let mut fields = Fields::default();
-            pairs.iter().for_each(|(name, value)| fields.add(name, value));
-            fields
-        };
-        let headers = fields(call.headers);
+        let mut headers = Fields::default();
+        call.headers.iter().for_each(|(name, value)| headers.add(name, value));
         let pending = PendingCall {
             token,
             cluster: call.cluster.into(),
             path: headers.text(":path").unwrap_or_default().into(),
             content_type: headers.text("content-type").unwrap_or_default().into(),
             headers,
-            trailers: fields(call.trailers),
             body: call.body.into(),
             deadline: self.world.now.get().steady + call.timeout,
             root: self.number,

@@ -97,13 +97,13 @@ impl<R: Runtime> Worker<R> {
             store,
             clock,
         };
-        if let Some((_, seal, login)) = fleet {
+        if let Some(((_, seal, login), settings)) = fleet.zip(policy.fleet.as_ref()) {
             let now = worker.now();
             let largest_body = policy.limits.iter().filter_map(|limit| Some(limit.defer.as_ref()?.max_body)).max();
             worker.events = largest_body.map(|largest_body| {
                 Box::new(Events {
                     client: Client::new(
-                        policy.clone(),
+                        (policy.clone(), settings),
                         &worker.store,
                         login.clone(),
                         worker.runtime.random(),

@@ -3,7 +3,8 @@
 
 use super::base::Worker;
 use super::life::{Life, Phase};
-use super::ports::{Call, Runtime};
+use super::ports::Runtime;
+use super::target::Target;
 use crate::classify::Headers;
 use crate::engine::News;
 use crate::events::Client;
@@ -11,8 +12,6 @@ use crate::store::Chime;
 use crate::units::{Now, Span};
 use crate::wire;
 
-/// Redis's cluster sends the body alone, as raw bytes.
-const REDIS: Target<'_> = Target { host: "tidegate", path: "/", content_type: "application/octet-stream", login: None };
 const ALERT_TIMEOUT: Span = Span::secs(5);
 /// The engine times a call to Redis out. Envoy only has to close its connection, this much later.
 const REDIS_GRACE: Span = Span::secs(2);
@@ -70,9 +69,8 @@ impl<R: Runtime> Worker<R> {
 
     fn send_alerts(&mut self, now: Now) {
         let Some((body, alerts)) = self.reporter.flush(now).zip(self.policy.alerts.as_ref()) else { return };
-        let (host, path, login) = (alerts.host.as_str(), alerts.path.as_str(), self.alert_login.as_deref());
-        let target = Target { host, path, content_type: "application/json", login };
-        self.alert_call = post(&*self.runtime, &alerts.cluster, target, &body, ALERT_TIMEOUT);
+        let target = Target::alertmanager(alerts, self.alert_login.as_deref());
+        self.alert_call = target.post(&*self.runtime, &body, ALERT_TIMEOUT);
         if self.alert_call.is_none() {
             self.reporter.alert_call_ended(false, now.steady);
         }
@@ -82,7 +80,8 @@ impl<R: Runtime> Worker<R> {
         let Some(fleet) = &self.policy.fleet else { return };
         let mut news = Vec::new();
         if let Some(body) = self.engine.next_fleet_call(now, &mut news) {
-            self.fleet_call = post(&*self.runtime, &fleet.cluster, REDIS, &body, fleet.timeout + REDIS_GRACE);
+            let target = Target::redis(fleet, self.engine.fleet_node());
+            self.fleet_call = target.post(&*self.runtime, &body, fleet.timeout + REDIS_GRACE);
             if self.fleet_call.is_none() {
                 self.engine.fleet_call_ended(None, &[], now, &mut news);
             }
@@ -90,7 +89,7 @@ impl<R: Runtime> Worker<R> {
         if let Some(events) = &mut self.events
             && let Some(body) = events.client.next_call(now.steady)
         {
-            events.call = post(&*self.runtime, &fleet.cluster, REDIS, &body, Client::TIMEOUT);
+            events.call = Target::redis(fleet, events.client.node()).post(&*self.runtime, &body, Client::TIMEOUT);
             if events.call.is_none() {
                 events.client.call_ended(None, &[], now.steady);
             }
@@ -110,19 +109,4 @@ impl<R: Runtime> Worker<R> {
             }
         }
     }
-}
-
-struct Target<'a> {
-    host: &'a str,
-    path: &'a str,
-    content_type: &'a str,
-    login: Option<&'a [u8]>,
-}
-
-fn post(runtime: &impl Runtime, cluster: &str, target: Target<'_>, body: &[u8], timeout: Span) -> Option<u32> {
-    let Target { host, path, content_type, login } = target;
-    let usual = [(":method", "POST"), (":path", path), (":authority", host), ("content-type", content_type)];
-    let mut headers = usual.map(|(name, value)| (name.as_bytes(), value.as_bytes())).to_vec();
-    headers.extend(login.map(|login| (&b"authorization"[..], login)));
-    runtime.call(Call { cluster, headers: &headers, body, trailers: &[], timeout })
 }

@@ -59,7 +59,7 @@ impl<R: Runtime> Worker<R> {
         );
         let Parcel { cluster, headers, body, .. } = &parcel;
         self.events.iter_mut().for_each(|events| events.client.courier.sent(&delivery.queue, upstream.release_gap));
-        let token = self.runtime.call(Call { cluster, headers, body, trailers: &[], timeout: upstream.probe_timeout });
+        let token = self.runtime.call(Call { cluster, headers, body, timeout: upstream.probe_timeout });
         token.ok_or_else(|| self.judge_answer(delivery, &[], now))
     }
 

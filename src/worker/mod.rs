@@ -12,6 +12,7 @@ mod request;
 mod response;
 mod signals;
 mod state;
+mod target;
 mod unjudged;
 
 pub use base::Worker;

@@ -33,7 +33,6 @@ pub struct Call<'a> {
     pub cluster: &'a str,
     pub headers: Headers<'a>,
     pub body: &'a [u8],
-    pub trailers: Headers<'a>,
     pub timeout: Span,
 }
 

@@ -216,7 +216,8 @@ fn this_build_stores_the_same_bytes() {
     let (policy, seal) = (load(&serde_json::from_str(GOLDEN_POLICY).unwrap()), Seal::new(SECRET.as_bytes()));
     let (mut store, start) = (Real::new(PROGRAMS[0], "events-writes", true), Options::default().start);
     let shared = tidegate::store::Store::new(Rc::new(Memory::default()));
-    let mut client = Client::new(policy.clone(), &shared, Login::default(), 1 << 20, start);
+    let mut client =
+        Client::new((policy.clone(), policy.fleet.as_ref().unwrap()), &shared, Login::default(), 1 << 20, start);
     for (number, key, label) in [(1, 7, "ann"), (2, 7, "ann"), (3, 7, "ann"), (4, u64::MAX, "bob")] {
         let (queue, id) = (Queue { limit: "a".into(), key: Fingerprint(key) }, EventId([number; 16]));
         let headers = [(":method", "PUT"), (":path", "/hook"), (":authority", "hooks.test"), ("x-tool", label)];

@@ -8,6 +8,7 @@ mod clocks;
 mod concurrency;
 mod cost;
 mod events;
+mod fair;
 mod fleet;
 mod gates;
 mod hand_made;

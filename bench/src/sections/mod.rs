@@ -8,7 +8,9 @@ mod fair;
 mod fleet;
 mod keys;
 mod latency;
+mod matchers;
 mod profile;
+mod quotas;
 mod ratelimit;
 mod release;
 mod replay;
@@ -25,6 +27,8 @@ const DEFAULT: &[Section] = &[
     ("latency", latency::run),
     ("keys", keys::run),
     ("scale", scale::run),
+    ("matchers", matchers::run),
+    ("quotas", quotas::run),
     ("calls", calls::run),
     ("size", size::run),
     ("contention", contention::run),

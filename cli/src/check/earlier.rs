@@ -145,11 +145,9 @@ impl<'a> Earlier<'a> {
         let values = condition.values.iter().map(|value| {
             let is_domain = |at: &usize| condition.source == Source::Host && value[*at] == b'.';
             let domains = (1..value.len()).rev().take(MAX_HOST).filter(is_domain);
-            let mut fitting = Vec::new();
             // A host that starts with a dot stands for many.
-            if condition.source != Source::Host || !value.starts_with(b".") {
-                self.search.fitting(value, &mut fitting);
-            }
+            let is_one = condition.source != Source::Host || !value.starts_with(b".");
+            let fitting = if is_one { self.search.fitting(&[value]) } else { Vec::new() };
             let matchers = fitting.iter().map(|spelling| Pattern::Matcher(subject, spelling));
             self.known(domains.chain([0]).map(|at| Pattern::Value(subject, &value[at..])).chain(matchers).chain(any()))
         });

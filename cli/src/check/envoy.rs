@@ -26,9 +26,6 @@ pub(super) fn warnings(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
 /// What keeps the filter from the fleet's store.
 pub(super) fn store(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
     let Some(name) = needs::redis_cluster(policy) else { return environment(policy, filter.plugin) };
-    let is_tcp = |cluster: &Node| {
-        cluster.get("upstream_config.typed_config").is_some_and(|it| is_filter(it, ".TcpConnectionPoolProto"))
-    };
     let not_tcp = cluster(filter, name).filter(|cluster| !is_tcp(cluster)).map(|cluster| {
         let message = "the fleet's cluster needs an upstream_config of envoy.upstreams.http.tcp, or Redis is sent HTTP";
         (cluster.place, "redis-not-tcp", message.into())
@@ -38,6 +35,10 @@ pub(super) fn store(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
         .chain(not_tcp)
         .chain(environment(policy, filter.plugin))
         .collect()
+}
+
+pub(super) fn is_tcp(cluster: &Node) -> bool {
+    cluster.get("upstream_config.typed_config").is_some_and(|it| is_filter(it, ".TcpConnectionPoolProto"))
 }
 
 fn forged_address(policy: &Policy, manager: &Node) -> Option<Warning> {
@@ -122,11 +123,11 @@ fn order(policy: &Policy, filters: &[Node], ours: usize) -> Vec<Warning> {
     warnings
 }
 
-fn cluster<'a>(filter: &Filter<'a>, name: &str) -> Option<&'a Node> {
+pub(super) fn cluster<'a>(filter: &Filter<'a>, name: &str) -> Option<&'a Node> {
     filter.root.list("static_resources.clusters").iter().find(|it| it.text("name") == Some(name))
 }
 
-fn missing_cluster(filter: &Filter<'_>, field: &str, name: &str) -> Option<Warning> {
+pub(super) fn missing_cluster(filter: &Filter<'_>, field: &str, name: &str) -> Option<Warning> {
     // Only a bootstrap config without CDS shows all the clusters that there will be.
     let complete =
         filter.root.get("static_resources").is_some() && filter.root.get("dynamic_resources.cds_config").is_none();

@@ -5,6 +5,7 @@ mod dump;
 mod earlier;
 mod envoy;
 mod kubernetes;
+mod nodes;
 mod policy;
 
 use std::collections::HashSet;
@@ -140,6 +141,7 @@ fn surroundings(
         // Limits can do without the fleet's store, as `on_failure` says. Events cannot.
         if needs::largest_event(policy).is_some() { &mut errors } else { &mut warnings }
             .extend(envoy::store(policy, filter));
+        errors.extend(nodes::errors(policy, filter));
         defer::check(policy, filter, &mut errors, &mut warnings);
         if document.dump.is_some() {
             warnings.extend(dump::warnings(policy, filter, all));

@@ -80,9 +80,7 @@ pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
 fn names_method(policy: &Policy, alternative: &Alternative, method: &[u8]) -> bool {
     let mut conditions = alternative.conditions.iter().filter(|it| it.source == Source::Method && !it.any);
     conditions.any(|condition| {
-        let mut fitting = Vec::new();
-        policy.search.fitting(method, &mut fitting);
-        let fits = fitting.iter().any(|matcher| condition.patterns.contains(matcher));
+        let fits = policy.search.fitting(&[method]).iter().any(|matcher| condition.patterns.contains(matcher));
         (fits || condition.values.iter().any(|value| value == method)) != condition.negated
     })
 }

@@ -36,7 +36,8 @@ pub enum Purpose {
     Upstream { most_requests: u64 },
     Jwks,
     Alerts,
-    Redis,
+    Redis { is_cluster: bool },
+    Nodes,
 }
 
 impl Options {
@@ -47,9 +48,11 @@ impl Options {
     /// The clusters that the filter calls.
     pub fn called<'a>(&'a self, policy: &'a Policy) -> Vec<Cluster<'a>> {
         let alerts = policy.alerts.as_ref().map(|alerts| alerts.cluster.as_str());
+        let nodes = needs::nodes_cluster(policy);
         let all = [
             (alerts, &self.alertmanager, 9093, Purpose::Alerts),
-            (needs::redis_cluster(policy), &self.redis, 6379, Purpose::Redis),
+            (needs::redis_cluster(policy), &self.redis, 6379, Purpose::Redis { is_cluster: nodes.is_some() }),
+            (nodes, &self.redis, 6379, Purpose::Nodes),
         ];
         let cluster = |(name, given, port, purpose): (Option<_>, &Option<_>, _, _)| {
             Some(self.cluster(name?, given.as_ref().unwrap_or(&Endpoint::loopback(port)), purpose))

@@ -3,6 +3,7 @@
 mod any_log;
 mod check;
 mod check_envoy;
+mod cluster;
 mod defer;
 mod explain;
 mod large;

@@ -64,6 +64,10 @@ maps! {
     Fleet {
         /// The Envoy cluster that reaches Redis, with the TCP upstream.
         cluster: Text,
+        /// Whether Redis is a cluster. The namespace then becomes a hash tag. Default: false.
+        cluster_mode: Option<bool>,
+        /// The Envoy cluster, of type ORIGINAL_DST, through which Redis Cluster's redirects are followed.
+        nodes_cluster: Option<Text>,
         /// The VM environment variable that holds the fleet's common hash key, of 16 bytes or more.
         secret_env: Text,
         /// How many proxies there are. Required unless `on_failure` is `allow` or `deny`.

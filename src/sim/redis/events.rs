@@ -178,7 +178,9 @@ impl Run<'_> {
 
     fn store(&mut self, numbers: [u64; 5], queue: &str, id: &str, label: &[u8], parcel: &[u8]) {
         let ([tag, wait, most_events, most_bytes, keep], limit, size) = (numbers, limit_of(queue), parcel.len() as u64);
-        let result = if self.keys.is_full {
+        let result = if self.note(id).is_some() {
+            0
+        } else if self.keys.is_full {
             2
         } else if self.count(limit).iter().sum::<u64>() >= most_events || self.account(limit).bytes + size > most_bytes
         {

@@ -1,6 +1,7 @@
 //! Deferred events, through two proxies and a store in memory.
 
 mod bounds;
+mod cluster;
 mod delivery;
 mod faults;
 mod record;

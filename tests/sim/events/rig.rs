@@ -18,6 +18,10 @@ pub const SECRET: &str = "the secret of a simulated fleet";
 
 pub trait Store {
     fn call(&mut self, call: &[u8], now: Time) -> Vec<u8>;
+    /// The status and the body of what Envoy makes of a call.
+    fn serve(&mut self, call: &PendingCall, now: Time) -> (u16, Vec<u8>) {
+        (200, self.call(&call.body, now))
+    }
     fn set_full(&mut self, is_full: bool);
     fn lose(&mut self, key: &str);
     /// Those that hold events and never expire, in order.
@@ -113,6 +117,9 @@ pub fn event(key: &str) -> Request {
 }
 
 impl<S: Store> Rig<S> {
+    /// How far the store's clock is ahead.
+    pub const SKEW: Span = Span(77_000_123);
+
     pub fn new(store: S, policy: &Value, seed: u64) -> Self {
         println!("seed {seed}");
         start_log();
@@ -185,8 +192,11 @@ impl<S: Store> Rig<S> {
         for call in self.proxies[proxy].calls().into_iter().filter(|call| call.token > taken) {
             self.taken[proxy] = call.token;
             let to = Some((proxy, call.token));
-            match if call.cluster == "redis" { self.fates[self.random.below(self.fates.len())] } else { Fate::Answered }
-            {
+            match if call.cluster.starts_with("redis") {
+                self.fates[self.random.below(self.fates.len())]
+            } else {
+                Fate::Answered
+            } {
                 Fate::LostRequest => {}
                 Fate::Outage => self.transmit(to, Packet::Reply(Response::new(503), Vec::new())),
                 fate => self.transmit(to, Packet::Call(call, fate)),
@@ -196,8 +206,10 @@ impl<S: Store> Rig<S> {
 
     fn serve(&mut self, call: PendingCall) -> Option<Packet> {
         let body = match &*call.cluster {
-            // Its clock is its own.
-            "redis" => self.store.call(&call.body, self.now + Span(77_000_123)),
+            "redis" | "redis-nodes" => {
+                let (status, body) = self.store.serve(&call, self.now + Self::SKEW);
+                return Some(Packet::Reply(Response::new(status), body));
+            }
             "alerts" => {
                 self.alerts += str::from_utf8(&call.body).unwrap();
                 Vec::new()

@@ -18,7 +18,9 @@ use super::rig::{load, policy};
 fn longest_wait(keys: u64, count: u64, size: usize, gap: Span) -> Span {
     let (mut redis, mut now, store) =
         (Redis::default(), Options::default().start, Store::new(Rc::new(Memory::default())));
-    let mut client = Client::new(load(&policy(json!({}))), &store, Login::default(), 1 << 20, now);
+    let policy = load(&policy(json!({})));
+    let mut client =
+        Client::new((policy.clone(), policy.fleet.as_ref().unwrap()), &store, Login::default(), 1 << 20, now);
     for number in 0..keys * count {
         let queue = Queue { limit: "a".into(), key: Fingerprint(1 + number % keys) };
         let sealed = (EventId(u128::from(number).to_be_bytes()), Vec::new(), vec![0; size]);
