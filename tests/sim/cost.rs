@@ -1,6 +1,7 @@
 //! Estimates, measured costs and debt, for buckets and windows alike.
 
 use serde_json::{Value, json};
+use tidegate::classify::attribute;
 use tidegate::policy::Policy;
 use tidegate::sim::{Options, Proxy, Request, Response};
 use tidegate::units::Span;
@@ -198,7 +199,7 @@ fn counted(input: Option<f64>, output: Option<f64>, is_cut: bool) -> Response {
     let response = Response::new(200).property("response.size", 1_i64 << 20).property("response.code_details", details);
     let counts = [("metadata.llm.input", input), ("metadata.llm.output", output)];
     let found = counts.into_iter().filter_map(|(name, count)| Some((name, count?)));
-    found.fold(response, |response, (name, count)| response.property(name, count))
+    found.fold(response, |response, (name, count)| response.property(name, attribute::Value::Number(count)))
 }
 
 #[test]

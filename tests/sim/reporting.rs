@@ -116,7 +116,9 @@ fn a_gates_alert_fires_until_the_reset_and_is_prolonged_if_the_gate_closes_again
         rig.call("/", &throttled(seconds));
         rig.advance(Span::SECOND);
         let calls = rig.calls();
-        calls.iter().for_each(|call| rig.answer_call(call.token, Some(200), b""));
+        for call in &calls {
+            rig.answer_call(call.token, Some(200), b"");
+        }
         rig.advance(Span::secs(seconds + 1));
         let alerts = calls.iter().flat_map(|call| serde_json::from_slice::<Vec<Value>>(&call.body).unwrap());
         let time = |it: &Value| humantime::parse_rfc3339(it.as_str().unwrap()).unwrap();
