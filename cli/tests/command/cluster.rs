@@ -28,7 +28,7 @@ fn every_target_asks_all_of_a_names_addresses_and_has_tls_to_each_node() {
 fn check_refuses_a_nodes_cluster_that_is_incomplete_or_that_a_client_could_aim() {
     let config = render("envoy");
     for (old, new, code) in [
-        ("name: \"nodes\"", "name: other", "missing-cluster"),
+        ("name: nodes", "name: other", "missing-cluster"),
         ("ORIGINAL_DST", "STATIC", "redis-nodes-cluster"),
         ("CLUSTER_PROVIDED", "ROUND_ROBIN", "redis-nodes-cluster"),
         ("use_http_header: true", "use_http_header: false", "redis-nodes-cluster"),

@@ -12,6 +12,8 @@ use crate::units::Span;
 
 const POLICY: &[u8] = include_bytes!("../../../tests/golden/0.1/policy.json");
 const DUMP: &str = include_str!("../../../tests/golden/0.1/shared-data.txt");
+/// What later builds write beside it.
+const ADDED: &str = include_str!("../../../tests/golden/0.2/alert-shared-data.txt");
 /// From the start of the traffic to the dump.
 const AGE: Span = Span::secs(21);
 
@@ -73,7 +75,7 @@ fn this_build_writes_the_same_bytes_on_every_platform() {
     proxy.advance(Span::secs(1));
     let line = |(name, value)| format!("{} {}\n", hex::encode(name), hex::encode(value));
     let written: String = memory.dump().into_iter().map(line).collect();
-    assert!(written == DUMP, "this build writes:\n{written}");
+    assert!(written.contains(ADDED) && written.replace(ADDED, "") == DUMP, "this build writes:\n{written}");
 }
 
 #[test]

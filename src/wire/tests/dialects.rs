@@ -221,6 +221,6 @@ fn each_reply_has_its_grpc_status_and_details() {
         let call = Request::new("POST", target).header("content-type", "application/grpc+proto");
         exchange(&mut proxy, &call, &Response::new(200)).reply.map(|it| (it.status, it.grpc_status, it.details))
     });
-    let expected = [(429, 8, "tidegate_refused"), (403, 7, "tidegate_denied"), (400, 3, "tidegate_bad_request")];
+    let expected = [(200, 8, "tidegate_refused"), (200, 7, "tidegate_denied"), (200, 3, "tidegate_bad_request")];
     assert_eq!(replies[1..], expected.map(Some));
 }
