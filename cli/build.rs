@@ -1,7 +1,8 @@
 //! Puts the wasm module in the command, for `tidegate module`.
 //!
 //! `TIDEGATE_MODULE` names one that is built already, as `make build` does, or none if it is empty. Otherwise an
-//! optimised build and an install from git each build their own. A debug build in a checkout has none, and stays quick.
+//! optimised build, as `cargo install` makes, builds its own, in `TIDEGATE_MODULE_TARGET_DIR` if that is set. Without
+//! either variable a debug build has none, and stays quick.
 
 use std::env;
 use std::error::Error;
@@ -15,8 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (root, out) = (Path::new(".."), PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo sets OUT_DIR")?));
     let watch = |path: &Path| println!("cargo::rerun-if-changed={}", path.display());
     println!("cargo::rerun-if-env-changed=TIDEGATE_MODULE");
-    // Cargo leaves this in the checkouts that it makes itself.
-    let marker = Some(root.join(".cargo-ok")).filter(|it| it.exists());
+    println!("cargo::rerun-if-env-changed=TIDEGATE_MODULE_TARGET_DIR");
+    let folder = env::var_os("TIDEGATE_MODULE_TARGET_DIR").map(PathBuf::from);
     let mut absence = "this build has no module in it; `make build` and `cargo install` put one in".to_owned();
     let module = match env::var_os("TIDEGATE_MODULE").map(PathBuf::from) {
         Some(file) if file.as_os_str().is_empty() => Vec::new(),
@@ -24,13 +25,14 @@ fn main() -> Result<(), Box<dyn Error>> {
             watch(&root.join(&file));
             fs::read(root.join(file))?
         }
-        None if marker.is_none() && env::var("PROFILE")? == "debug" => Vec::new(),
+        None if folder.is_none() && env::var("PROFILE")? == "debug" => Vec::new(),
         None => {
             let (library, sources) =
                 (target_library()?, ["src", "Cargo.toml", "Cargo.lock", "scripts/build-module.sh"]);
-            sources.map(|it| root.join(it)).iter().chain(&marker).chain([&library]).for_each(|it| watch(it));
+            sources.map(|it| root.join(it)).iter().chain([&library]).for_each(|it| watch(it));
             if library.is_dir() {
-                build(root, &out)?
+                // The cargo that runs this holds the lock on its own folder.
+                build(root, &out, &folder.unwrap_or_else(|| out.join("target")))?
             } else {
                 absence = format!(
                     "the module needs Rust's wasm32 target: run `rustup target add {TARGET}`, and install again"
@@ -50,9 +52,7 @@ fn target_library() -> Result<PathBuf, Box<dyn Error>> {
     Ok(String::from_utf8(printed.stdout)?.trim_end().into())
 }
 
-fn build(root: &Path, out: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
-    // The cargo that runs this holds the lock on its own folder.
-    let folder = env::var_os("TIDEGATE_MODULE_TARGET_DIR").map_or_else(|| out.join("target"), PathBuf::from);
+fn build(root: &Path, out: &Path, folder: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     let linked = out.join("linked.wasm");
     let mut script = Command::new(root.join("scripts/build-module.sh"));
     // These are meant for the command's own machine, or for clippy.

@@ -113,7 +113,9 @@ def main() -> int:
 
     if args.container and args.policy in DEMOS:
         parser.error(f"the {args.policy} demo starts Redis on this machine; use `make run`")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell starts a background job with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         demo = DEMOS[args.policy](stack, args.port) if args.policy in DEMOS else None
         config = demo_config(args.policy, args.port, demo)

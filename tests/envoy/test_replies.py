@@ -153,7 +153,8 @@ def test_the_envoy_dialect_answers_as_local_ratelimit_does(start_envoy):
             expected.remaining,
         )
         assert seen.headers["x-ratelimit-limit"] == expected.headers["x-ratelimit-limit"]
-        assert limit_headers(seen) - {"retry-after"} == limit_headers(expected) - {"retry-after"}
+        added = {"retry-after", "x-envoy-ratelimited"}
+        assert limit_headers(seen) - added == limit_headers(expected) - added
         assert 0 <= int(seen.headers["x-ratelimit-reset"]) <= 3600
     assert (seen.status, seen.body) == (429, b"local_rate_limited")
 

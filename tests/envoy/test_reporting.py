@@ -1,5 +1,7 @@
 """What operators see: stats, and filter state in the access log."""
 
+import re
+
 import pytest
 
 from harness import DIRECT, Request, bucket, by_path
@@ -92,7 +94,10 @@ def test_an_update_defines_only_its_new_stats_since_envoy_never_frees_a_definiti
     def definitions_made_by(limits):
         logged = len(envoy.log())
         envoy.update({"limits": limits})
-        return envoy.log()[logged:].count("[vm->host] env.proxy_define_metric(")
+        # The module's test of its capabilities names an address that it does not have, and defines nothing.
+        return len(
+            re.findall(r"\[vm->host\] env.proxy_define_metric\(\d, (?!4294967294)", envoy.log()[logged:])
+        )
 
     # Envoy tries each policy in a new VM, which it then discards. That one must define them all.
     stats = len(envoy.stats())

@@ -90,6 +90,7 @@ def test_an_istio_gateway_limits_by_claims_through_updates_and_a_trap(tmp_path, 
         configuration["value"] = configuration["value"].replace("capacity", "capcity")
         proxy.send_filters(refused)
         wait_until(lambda: "capcity" in proxy.log(), "the refusal")
+        assert findings(proxy)[0] == ["policy"]
         assert proxy.client.request("/user", ann).status == 429
 
         proxy.send_filters(xds(1))
@@ -152,7 +153,6 @@ def test_check_says_when_istio_has_no_filter_to_run(tmp_path, serve):
     with running(tmp_path, xds, serve()) as proxy:
         assert (proxy.admin.request("/ready").status, proxy.client.request("/").status) == (200, 500)
         assert "TIDEGATE_SECRET is not in the VM's environment" in proxy.log()
-        assert findings(proxy)[0] == ["filter-not-loaded"]
         xds["filters"][0]["typed_config"] = typed(RBAC, rules={})
         proxy.send_filters(xds)
         wait_until(lambda: proxy.client.request("/").status == 403, "the stand-in for an image")

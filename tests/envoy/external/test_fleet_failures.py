@@ -169,9 +169,7 @@ def test_a_redis_in_cluster_mode_gets_a_clear_error(fleet, store, has_slots):
     store.start("--cluster-enabled", "yes", "--cluster-port", free_port())
     if has_slots:
         store.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-    wait_for_outage(
-        fleet, "needs `cluster_mode: true`", "CROSSSLOT" if has_slots else "CLUSTERDOWN"
-    )
+    wait_for_outage(fleet, "needs `cluster_mode: true`", "CROSSSLOT" if has_slots else "CLUSTERDOWN")
     assert "Redis is in cluster mode" in fleet[0].log()
     assert fleet[0].request("/local/small", new_key()).status == 200
 

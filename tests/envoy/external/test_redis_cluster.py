@@ -162,7 +162,8 @@ def test_a_namespace_has_one_slot_and_one_count(cluster, envoys):
     names = {node: node.client.keys() for node in cluster.nodes if node.is_primary()}
     assert [node for node in names if names[node]] == [owner]
     assert all(name.startswith(b"tidegate:1:{default}:") for name in names[owner])
-    assert owner.client.acl_log() == []
+    # A proxy may have called before the user was made.
+    assert [entry for entry in owner.client.acl_log() if entry["reason"] != "auth"] == []
 
 
 def test_the_rendered_config_finds_each_namespace_on_its_own_primary(cluster, upstream, tmp_path):
@@ -171,7 +172,9 @@ def test_the_rendered_config_finds_each_namespace_on_its_own_primary(cluster, up
     own = {"namespace": "b", "fleet": settings(**FLEET), "limits": {"a": bucket(3)}}
     (tmp_path / "policy.json").write_text(json.dumps(own))
     upstream.handler, variables = Tool(), os.environ | {"TIDEGATE_SECRET": SECRET}
-    with rendered(tmp_path, "policy.json", upstream, f"--redis=127.0.0.1:{seed.port}", env=variables) as envoy:
+    with rendered(
+        tmp_path, "policy.json", upstream, f"--redis=127.0.0.1:{seed.port}", env=variables
+    ) as envoy:
         assert envoy.repeat(4, "/") == [200, 200, 200, 429]
     assert owner is not cluster.owner(cluster.slot())
     assert owner.client.delete(*owner.client.keys("tidegate:1:{b}:*")) > 0
@@ -183,19 +186,41 @@ def test_a_slot_moves_under_load_and_every_count_stays_exact(cluster, envoys, up
     with Load(envoys, upstream).running() as load:
         with cluster.moving(slot) as source:
             before = source.errors("ASK") + source.errors("TRYAGAIN")
-            wait_until(lambda: source.errors("ASK") + source.errors("TRYAGAIN") > before + 20, "calls to wait")
-        if cluster.program == "valkey-server":
-            # Valkey can also move a slot whole.
-            load.goes_on()
-            cluster.owner(slot).cluster("MIGRATESLOTS", "SLOTSRANGE", slot, slot, "NODE", source.id)
-            cluster.wait_for_owner(slot, source)
+            wait_until(
+                lambda: source.errors("ASK") + source.errors("TRYAGAIN") > before + 20, "calls to wait"
+            )
     load.assert_no_5xx()
     assert all(sent == charged for sent, charged in load.charges())
     assert load.statuses("leased")[200] <= 200
     used = len(load.replies["window"])
-    wait_until(lambda: envoys[1].standing("window", load.keys["window"])["used"] == used, "the usage")
+
+    def counted():
+        return envoys[1].standing("window", load.keys["window"])["used"]
+
+    wait_until(
+        lambda: counted() == used, lambda: f"a usage of {used}, not {counted()}:\n{envoys[0].log()}", 5
+    )
     assert load.delivered() == list(range(len(load.replies["held"])))
     assert listed(envoys[1], "limit=hooks")["failed"] == 0
+
+
+def test_a_pause_of_writes_is_a_short_outage_that_charges_nothing_twice(cluster, envoys, upstream):
+    """Valkey's move of a whole slot ends in one, and so does a planned failover."""
+    join(envoys, on_failure="local")
+    slot = cluster.slot()
+    source = cluster.owner(slot)
+    with Load(envoys, upstream).running() as load:
+        if cluster.program == "valkey-server":
+            target = cluster.other_primary(source)
+            source.cluster("MIGRATESLOTS", "SLOTSRANGE", slot, slot, "NODE", target.id)
+        else:
+            target = cluster.replica(source)
+            target.cluster("FAILOVER")
+        cluster.wait_for_owner(slot, target)
+        wait_until(lambda: is_shared(envoys), envoys[0].log, timeout=5)
+    load.assert_no_5xx()
+    assert all(charged <= sent for sent, charged in load.charges())
+    assert load.delivered() == list(range(len(load.replies["held"])))
 
 
 def test_the_fleet_shares_again_soon_after_a_replica_takes_over(cluster, envoys, upstream):

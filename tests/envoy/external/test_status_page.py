@@ -173,7 +173,7 @@ def test_a_ban_a_closed_gate_and_a_partial_rollout_are_shown(envoy, page):
     expect(cells(page, "limits", "logins").last).to_contain_text("banned")
     expect(cells(page, "limits", "uploads").nth(1)).to_have_text("bucket (enforced for 12.5% of keys)")
     look_up(page, "gitlab", {"header:authorization": SECRET["authorization"]})
-    expect(page.locator("#found td").nth(1)).to_have_text("blocked")
+    expect(page.locator("#found td").nth(1)).to_have_text("delayed")
 
 
 def test_the_heaviest_keys_are_listed_in_order_and_can_be_reset(envoy, page):

@@ -40,10 +40,14 @@ class Node(Store):
         self.directory.mkdir()
         self.bus = free_port()
         options = OPTIONS | {"cluster-port": self.bus}
-        self.start(*(part for name, value in options.items() for part in (f"--{name}", value)), program=program)
+        self.start(
+            *(part for name, value in options.items() for part in (f"--{name}", value)), program=program
+        )
         self.id = self.cluster("MYID").decode()
         rights = [f"+{command}" for command in COMMANDS.split()]
-        self.client.execute_command("ACL", "SETUSER", "tidegate", "on", f">{PASSWORD}", "~tidegate:*", *rights)
+        self.client.execute_command(
+            "ACL", "SETUSER", "tidegate", "on", f">{PASSWORD}", "~tidegate:*", *rights
+        )
 
     def cluster(self, *words):
         return self.client.execute_command("CLUSTER", *words)
