@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tidegate::policy::{Policy, Segment, Template};
 
-use super::policy::Warning;
+use super::warning::Warning;
 use crate::input::yaml::Node;
 use crate::input::{Filter, is_filter};
 use crate::{needs, text};

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use tidegate::policy::Policy;
 
-use super::policy::Warning;
+use super::warning::Warning;
 use crate::input::yaml::Node;
 use crate::input::{Document, Filter, Found, Setting, dump, is_filter};
 use crate::{needs, text};

@@ -3,7 +3,7 @@
 use tidegate::policy::{Policy, Source};
 use tidegate::units::Span;
 
-use super::policy::Warning;
+use super::warning::Warning;
 use crate::input::yaml::Node;
 use crate::input::{Filter, is_filter};
 use crate::{needs, text};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use tidegate::policy::Policy;
 
 use super::defer::FLAG;
-use super::policy::Warning;
+use super::warning::Warning;
 use crate::input::yaml::Node;
 use crate::input::{Document, Found, Manifest, Setting};
 use crate::mesh::{self, Proxy};

@@ -7,6 +7,8 @@ mod envoy;
 mod kubernetes;
 mod nodes;
 mod policy;
+mod sources;
+mod warning;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -15,6 +17,7 @@ use serde::Serialize;
 use tidegate::engine::worst_case_bytes;
 use tidegate::policy::Policy;
 
+use self::warning::Warning;
 use crate::input::{self, Document, Finding, Found, Setting};
 use crate::{Report, needs, text};
 
@@ -92,7 +95,7 @@ pub fn run(options: &Options) -> Report {
 impl Checked {
     fn add(&mut self, path: &Path, workers: u64) -> Result<(), Finding> {
         let document = Document::read(path)?;
-        let finding = |(place, code, message): policy::Warning| document.finding(Some(place), code, &message);
+        let finding = |(place, code, message): Warning| document.finding(Some(place), code, &message);
         let (mut errors, mut warnings): (Vec<_>, Vec<_>) =
             (dump::errors(&document).into_iter().map(finding).collect(), Vec::new());
         let all = match document.policies() {
@@ -134,7 +137,7 @@ fn surroundings(
     found: &Found<'_>,
     document: &Document,
     all: &[Found<'_>],
-) -> (Vec<policy::Warning>, Vec<policy::Warning>) {
+) -> (Vec<Warning>, Vec<Warning>) {
     let (mut errors, mut warnings) = (Vec::new(), kubernetes::warnings(policy, found, document));
     if let Setting::Envoy(filter) = &found.setting {
         warnings.extend(envoy::warnings(policy, filter));

@@ -3,7 +3,7 @@
 use tidegate::policy::Policy;
 
 use super::envoy::{cluster, is_tcp, missing_cluster};
-use super::policy::Warning;
+use super::warning::Warning;
 use crate::input::Filter;
 use crate::input::yaml::Node;
 use crate::needs;

@@ -1,17 +1,14 @@
 //! Warnings about a policy that the filter accepts. Each is certain: a rule called unreachable is.
 
-mod sources;
-
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use tidegate::policy::{Alternative, FieldPath, Kind, Limit, Policy, Rule, Source, Step, Template};
 use tidegate::units::{Amount, Span, mul_div};
 
 use super::earlier::Earlier;
-use crate::input::yaml::{Node, Place};
-
-/// The place, a code and the message.
-pub(super) type Warning = (Place, &'static str, String);
+use super::sources;
+use super::warning::{Warning, last_fields};
+use crate::input::yaml::Node;
 
 /// Its places are those of `tree`.
 pub(super) fn warnings(policy: &Policy, tree: &Node) -> Vec<Warning> {
@@ -98,11 +95,6 @@ fn acknowledgements<'a>(policy: &'a Policy, rule: &'a Rule) -> impl Iterator<Ite
         let response = gate.response.as_ref().or(rule.response.as_ref()).or(policy.response.as_ref())?;
         Some((response.status.filter(|it| (200..300).contains(it))?, gate))
     })
-}
-
-/// The fields that count.
-fn last_fields(node: &Node) -> HashMap<&str, &Node> {
-    node.fields().iter().map(|(name, value)| (name.as_str(), value)).collect()
 }
 
 /// What is inside a lost field is not looked at.

@@ -2,7 +2,7 @@
 
 use tidegate::policy::{FieldPath, Limit, Policy, Source};
 
-use super::{Warning, last_fields};
+use super::warning::{Warning, last_fields};
 use crate::input::yaml::Node;
 use crate::needs;
 
