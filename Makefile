@@ -7,6 +7,7 @@ WASM              := wasm32-unknown-unknown
 PYTHON    ?= python3
 ENVOY_BIN ?= .tools/envoy-$(ENVOY_VERSION)/envoy/_bin/envoy
 PORT      ?= 10000
+RUNTIME   ?= wasm
 PREFIX    ?= /usr/local
 
 VENV      := .tools/venv
@@ -15,10 +16,12 @@ PYTEST    := $(VENV)/bin/pytest --numprocesses 3 --dist loadfile $(PYTEST_ARGS)
 OLD_ENVOY := .tools/envoy-$(OLD_ENVOY_VERSION)/envoy/_bin/envoy
 EXTERNAL  := tests/envoy/external
 MODULE    := dist/tidegate.wasm
+LIBRARY   := dist/libtidegate.so
 CLI       := dist/tidegate
-DEMO      := $(PYTHON) scripts/run.py --port $(PORT) $(if $(POLICY),--policy $(POLICY))
+DEMO      := $(PYTHON) scripts/run.py --port $(PORT) --runtime $(RUNTIME) $(if $(POLICY),--policy $(POLICY))
 
-CARGO_FUZZ := .tools/cargo-fuzz/bin/cargo-fuzz
+TEST_LIBRARY := dist/test/libtidegate.so
+CARGO_FUZZ   := .tools/cargo-fuzz/bin/cargo-fuzz
 
 # A bare name in ENVOY_BIN is looked up on PATH, so it is not a file to make.
 ENVOY := $(if $(findstring /,$(ENVOY_BIN)),$(ENVOY_BIN))
@@ -31,22 +34,22 @@ export ENVOY_BIN
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-build: $(MODULE) $(CLI) ## Build dist/tidegate.wasm and the command, dist/tidegate
+build: $(MODULE) $(LIBRARY) $(CLI) ## Build tidegate.wasm, libtidegate.so and the command, in dist/
 
 generate: $(CLI) ## Rewrite the schema, the shipped Envoy configs and the manifests
 	scripts/generate.sh $(CLI) .
 
-dist: build ## Write the tarball and the OCI image into dist/
+dist: build ## Write the tarball and the OCI images into dist/
 	$(PYTHON) scripts/package.py dist
 
-install: build ## Install the command, the module, the schema and the policies [PREFIX=/usr/local] [DESTDIR=]
+install: build ## Install the command, the modules, the schema and the policies [PREFIX=/usr/local] [DESTDIR=]
 	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/share/tidegate/policies"
 	install -m 755 $(CLI) "$(DESTDIR)$(PREFIX)/bin"
-	install -m 644 $(MODULE) envoy/policy.schema.json "$(DESTDIR)$(PREFIX)/share/tidegate"
+	install -m 644 $(MODULE) $(LIBRARY) envoy/policy.schema.json "$(DESTDIR)$(PREFIX)/share/tidegate"
 	install -m 644 envoy/policies/*.yaml "$(DESTDIR)$(PREFIX)/share/tidegate/policies"
 
-# envoy/envoy.yaml is committed, so only another policy has to wait for the command to be built.
-run: $(MODULE) $(if $(POLICY),$(CLI)) $(ENVOY) ## Start Envoy on loopback with a demo upstream [POLICY=NAME] [PORT=10000]
+# envoy/envoy.yaml is committed, so only another policy or runtime has to wait for the command to be built.
+run: $(if $(filter native,$(RUNTIME)),build,$(MODULE) $(if $(POLICY),$(CLI))) $(ENVOY) ## Start Envoy on loopback with a demo upstream [POLICY=NAME] [RUNTIME=native] [PORT=10000]
 	@$(DEMO)
 
 run-container: $(MODULE) $(if $(POLICY),$(CLI)) ## The same in a container, through envoy/compose.yaml
@@ -125,6 +128,12 @@ clean: ## Remove what was built and downloaded
 $(MODULE): Cargo.toml Cargo.lock scripts/build-module.sh $(shell find src -type f) | wasm-target
 	@mkdir -p $(@D)
 	scripts/build-module.sh $@
+
+$(LIBRARY): Cargo.toml Cargo.lock scripts/build-native.sh $(shell find src -type f)
+	scripts/build-native.sh $@
+
+$(TEST_LIBRARY): Cargo.toml Cargo.lock scripts/build-native.sh $(shell find src -type f)
+	scripts/build-native.sh $@ dev forced-panics
 
 $(CLI): $(MODULE) Cargo.toml Cargo.lock cli/Cargo.toml cli/build.rs envoy/observability/stats-tags.yaml $(shell find src cli/src -type f)
 	@mkdir -p $(@D)

@@ -27,8 +27,9 @@ LAYERS = [
     "worker",
     "sim",
     "filter",
+    "native",
 ]
-HOST_LAYER = "filter"
+ADAPTERS = ("filter", "native")
 KINDLESS_LAYER = "engine"
 
 STRING_OR_COMMENT = re.compile(r"""r(#+)".*?"\1|'\\?"'|"(?:\\.|[^"\\])*"|//[^\n]*""", re.DOTALL)
@@ -145,8 +146,8 @@ def layer_faults(crate: Crate) -> Iterator[str]:
         used |= {path[len(root)] for path in paths if path[: len(root)] == root and path[len(root) :]}
         for name in sorted(used.intersection(LAYERS[LAYERS.index(layer) + 1 :])):
             yield f"{file}: {layer} must not import {name}, which comes after it"
-        if layer != HOST_LAYER and (found := re.search(r"\b(proxy_wasm|unsafe)\b", source.code)):
-            yield f"{file}: only {HOST_LAYER} may use {found.group()}"
+        if layer not in ADAPTERS and (found := re.search(r"\b(proxy_wasm|unsafe)\b", source.code)):
+            yield f"{file}: only an adapter may use {found.group()}"
 
 
 def kind_faults(crate: Crate) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Packs what `make build` wrote as a tarball and as an OCI image. The same input gives the same bytes."""
+"""Packs what `make build` wrote as a tarball and as OCI images. The same input gives the same bytes."""
 
 import argparse
 import gzip
@@ -27,11 +27,12 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def tarball(folder: str, module: bytes, command: bytes) -> bytes:
+def tarball(folder: str, module: bytes, library: bytes, command: bytes) -> bytes:
     files = {
         "tidegate": command,
         "tidegate.wasm": module,
         "tidegate.wasm.sha256": f"{sha256(module)}  tidegate.wasm\n".encode(),
+        "libtidegate.so": library,
         "policy.schema.json": (ROOT / "envoy/policy.schema.json").read_bytes(),
         "LICENSE": (ROOT / "LICENSE").read_bytes(),
     }
@@ -41,8 +42,8 @@ def tarball(folder: str, module: bytes, command: bytes) -> bytes:
     return gzip.compress(tar(inside, executable=f"{folder}/tidegate"), mtime=0)
 
 
-def image(module: bytes, version: str) -> bytes:
-    """An OCI layout with one layer, which holds /plugin.wasm. `manifest.json` lets Docker load it too."""
+def image(name: str, module: bytes, version: str, architecture: str) -> bytes:
+    """An OCI layout with one layer, which holds one file. `manifest.json` lets Docker load it too."""
     files: dict[str, bytes] = {}
 
     def path(content: bytes) -> str:
@@ -53,11 +54,11 @@ def image(module: bytes, version: str) -> bytes:
         media_type = f"application/vnd.oci.image.{kind}"
         return {"mediaType": media_type, "digest": f"sha256:{sha256(content)}", "size": len(content)}
 
-    plain = tar({"plugin.wasm": module})
+    plain = tar({name: module})
     layer = gzip.compress(plain, mtime=0)
-    # An image must name a platform. Nothing runs this one, and the module is the same on all of them.
     layers = {"type": "layers", "diff_ids": [f"sha256:{sha256(plain)}"]}
-    config = json.dumps({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": layers}).encode()
+    settings = {"architecture": architecture, "os": "linux", "config": {}, "rootfs": layers}
+    config = json.dumps(settings).encode()
     manifest = {
         "schemaVersion": 2,
         "mediaType": "application/vnd.oci.image.manifest.v1+json",
@@ -82,12 +83,18 @@ def main() -> None:
     out = parser.parse_args().out
 
     command, module = ROOT / "dist/tidegate", (ROOT / "dist/tidegate.wasm").read_bytes()
+    library = (ROOT / "dist/libtidegate.so").read_bytes()
     version = subprocess.check_output([command, "--version"], text=True).split()[-1]
     folder = f"tidegate-{version}-{platform.system().lower()}-{platform.machine()}"
     packages = {
-        f"{folder}.tar.gz": tarball(folder, module, command.read_bytes()),
-        f"tidegate-{version}-oci.tar": image(module, version),
+        f"{folder}.tar.gz": tarball(folder, module, library, command.read_bytes()),
+        # An image must name a platform, though the wasm module is the same on all of them.
+        f"tidegate-{version}-oci.tar": image("plugin.wasm", module, version, "amd64"),
     }
+    if platform.system() == "Linux":
+        architecture = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+        native = image("libtidegate.so", library, f"{version}-native", architecture)
+        packages[f"tidegate-{version}-native-{architecture}.tar"] = native
     for name, content in packages.items():
         (out / name).write_bytes(content)
         print(f"{sha256(content)}  {out / name}")

@@ -19,15 +19,17 @@ ROOT = Path(__file__).resolve().parent.parent
 POLICIES = ROOT / "envoy/policies"
 SHIPPED_PORT = 10000
 SHIPPED_ADMIN_PORT = 9901
+MODULES = {"wasm": "dist/tidegate.wasm", "native": "dist/libtidegate.so"}
 # The policies that need more than Envoy.
 DEMOS: dict[str, type[Demo | Plans]] = {"webhooks": Demo, "paid-plans": Plans}
 
 
-def demo_config(policy: str | None, port: int, demo: Demo | Plans | None) -> str:
+def demo_config(policy: str | None, runtime: str, port: int, demo: Demo | Plans | None) -> str:
     """A config with a demo upstream, with its own three ports moved together so that it listens on `port`."""
-    if policy:
-        text = (POLICIES / f"{policy}.yaml").read_text(encoding="utf-8")
-        render = ["dist/tidegate", "render", "-", "--for", "envoy", "--module", "dist/tidegate.wasm"]
+    if policy or runtime != "wasm":
+        text = (POLICIES / f"{policy or 'per-client'}.yaml").read_text(encoding="utf-8")
+        render = ["dist/tidegate", "render", "-", "--for", "envoy", "--runtime", runtime]
+        render += ["--module", MODULES[runtime]]
         if demo:
             text += demo.status_setting()
         if isinstance(demo, Demo):
@@ -107,18 +109,21 @@ def serve_in_container(file: Path, config: str, port: int) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", choices=sorted(file.stem for file in POLICIES.glob("*.yaml")))
+    parser.add_argument("--runtime", choices=MODULES, default="wasm")
     parser.add_argument("--port", type=int, default=SHIPPED_PORT)
     parser.add_argument("--container", action="store_true", help="run through envoy/compose.yaml")
     args = parser.parse_args()
 
     if args.container and args.policy in DEMOS:
         parser.error(f"the {args.policy} demo starts Redis on this machine; use `make run`")
+    if args.container and args.runtime == "native":
+        parser.error("the native module is built for this machine; use `make run`")
     # A shell starts a background job with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         demo = DEMOS[args.policy](stack, args.port) if args.policy in DEMOS else None
-        config = demo_config(args.policy, args.port, demo)
+        config = demo_config(args.policy, args.runtime, args.port, demo)
         file = ROOT / f"dist/envoy-{args.port}.yaml"
         file.parent.mkdir(exist_ok=True)
         if args.container:

@@ -1,4 +1,4 @@
-//! Throttling for stock Envoy, as a proxy-wasm filter.
+//! Throttling for stock Envoy, as a proxy-wasm filter or a dynamic module.
 //!
 //! Each module uses only those declared before it. Time and randomness come in as arguments, so
 //! the filter, the command line and the simulated tests all drive the same [`worker::Worker`].
@@ -55,4 +55,13 @@ pub mod filter {
     pub mod pairs;
     #[cfg(test)]
     mod tests;
+}
+
+#[cfg(feature = "native")]
+pub mod native;
+
+/// What the command needs to know of the native module.
+#[cfg(not(feature = "native"))]
+pub mod native {
+    pub mod properties;
 }

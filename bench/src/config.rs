@@ -1,8 +1,10 @@
 //! Envoy's configuration: a loopback listener for each variant, alike but for its filter.
 
-use crate::variant::{CAPACITY, Filter, Variant};
+use crate::variant::{CAPACITY, Filter, KEYS, Variant};
 use serde_json::{Value, json};
 use std::path::Path;
+
+const LIBRARY: &str = "dist/libtidegate.so";
 
 /// How one Envoy differs from the usual, which has one worker on the measured core.
 #[derive(Clone, Copy, Default)]
@@ -48,7 +50,7 @@ fn listener(variant: &Variant, setup: Setup) -> Value {
         {"match": {"prefix": "/"}, "route": {"cluster": "upstream", "timeout": "60s"}},
     ]});
     if let Filter::RateLimit { .. } = variant.filter {
-        host["rate_limits"] = by_api_key();
+        host["rate_limits"] = by_headers(1);
     }
     if setup.timestamps {
         let left = "%COMMON_DURATION(DS_RX_BEG:US_TX_BEG:us)%";
@@ -85,7 +87,8 @@ fn listener(variant: &Variant, setup: Setup) -> Value {
 fn filter(variant: &Variant) -> Option<Value> {
     match &variant.filter {
         Filter::None => None,
-        Filter::LocalRateLimit { keys } => Some(local_rate_limit(*keys)),
+        Filter::LocalRateLimit { keys, buckets } => Some(local_rate_limit(*keys, *buckets)),
+        Filter::Library(policy) => Some(library(&variant.name, policy.clone())),
         Filter::RateLimit { .. } => Some(rate_limit(&variant.name)),
         Filter::Reference(module) => Some(wasm(&variant.name, module, &json!({}))),
         Filter::Tidegate { module, policy } => Some(wasm(&variant.name, module, policy)),
@@ -113,8 +116,20 @@ fn wasm(name: &str, module: &Path, policy: &Value) -> Value {
     extension("wasm", "filters.http.wasm.v3.Wasm", config)
 }
 
-fn local_rate_limit(keys: u64) -> Value {
+/// Each variant has its own namespace, and so its own counts.
+fn library(name: &str, mut policy: Value) -> Value {
+    policy["namespace"] = name.into();
+    let config = json!({
+        "dynamic_module_config": {"module": {"local": {"filename": LIBRARY}}, "metrics_namespace": "wasmcustom"},
+        "filter_name": "tidegate",
+        "filter_config": {"@type": "type.googleapis.com/google.protobuf.StringValue", "value": policy.to_string()},
+    });
+    extension("tidegate", "filters.http.dynamic_modules.v3.DynamicModuleFilter", config)
+}
+
+fn local_rate_limit(keys: u64, buckets: usize) -> Value {
     let bucket = json!({"max_tokens": CAPACITY, "tokens_per_fill": 1, "fill_interval": "3600s"});
+    let descriptors = KEYS[..buckets].iter().map(|name| json!({"entries": [{"key": name}], "token_bucket": bucket}));
     let always = json!({"runtime_key": "bench", "default_value": {"numerator": 100}});
     extension(
         "local_ratelimit",
@@ -126,8 +141,8 @@ fn local_rate_limit(keys: u64) -> Value {
             "enable_x_ratelimit_headers": "DRAFT_VERSION_03",
             "token_bucket": bucket,
             "always_consume_default_token_bucket": false,
-            "rate_limits": by_api_key(),
-            "descriptors": [{"entries": [{"key": "key"}], "token_bucket": bucket}],
+            "rate_limits": by_headers(buckets),
+            "descriptors": Value::from_iter(descriptors),
             "max_dynamic_descriptors": keys,
         }),
     )
@@ -145,8 +160,9 @@ fn rate_limit(cluster: &str) -> Value {
     extension("ratelimit", "filters.http.ratelimit.v3.RateLimit", config)
 }
 
-fn by_api_key() -> Value {
-    json!([{"actions": [{"request_headers": {"header_name": "x-api-key", "descriptor_key": "key"}}]}])
+fn by_headers(count: usize) -> Value {
+    let by = |name| json!({"actions": [{"request_headers": {"header_name": name, "descriptor_key": name}}]});
+    KEYS[..count].iter().map(by).collect()
 }
 
 fn cluster(name: &str, port: u16) -> Value {

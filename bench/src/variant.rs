@@ -10,6 +10,8 @@ use std::{fs, path::PathBuf};
 /// Of the measured buckets. They gain one token an hour, so keys stay live and counts are exact.
 pub const CAPACITY: u64 = 1_000_000;
 pub const REMAINING: &str = "x-ratelimit-remaining";
+/// Headers that tell one caller from another.
+pub const KEYS: [&str; 2] = ["x-api-key", "x-forwarded-for"];
 const AZURE_REMAINING: &str = "x-ms-ratelimit-remaining-resource";
 const AZURE_POLICY: &str = "envoy/policies/azure-compute.yaml";
 const REFERENCES: &str = "target/wasm32-unknown-unknown/release";
@@ -27,10 +29,20 @@ pub struct Variant {
 #[derive(Clone)]
 pub enum Filter {
     None,
-    LocalRateLimit { keys: u64 },
-    RateLimit { port: u16 },
+    /// With a bucket for the value of each of the first `buckets` of `KEYS`.
+    LocalRateLimit {
+        keys: u64,
+        buckets: usize,
+    },
+    RateLimit {
+        port: u16,
+    },
     Reference(PathBuf),
-    Tidegate { module: PathBuf, policy: Value },
+    Tidegate {
+        module: PathBuf,
+        policy: Value,
+    },
+    Library(Value),
 }
 
 /// What a variant must be seen to do.
@@ -86,7 +98,14 @@ impl Variant {
         let mut policy = one_bucket();
         Ok(match name {
             "none" => Self::new(name, Filter::None, Job::Proxy),
-            "native" => Self::new(name, Filter::LocalRateLimit { keys: 100_000 }, Job::Count),
+            "native" => Self::new(name, Filter::LocalRateLimit { keys: 100_000, buckets: 1 }, Job::Count),
+            "native-two" => Self::new(name, Filter::LocalRateLimit { keys: 100_000, buckets: 2 }, Job::Count),
+            "library" => Self::new(name, Filter::Library(policy), Job::Count),
+            "library-two" => {
+                let key = [format!("header:{}", KEYS[1])];
+                policy["limits"]["second"] = json!({"key": key, "bucket": slow_bucket(CAPACITY)});
+                Self::new(name, Filter::Library(policy), Job::Count)
+            }
             "empty" => reference("empty_filter.wasm", Job::Proxy),
             "bare" => reference("bare_filter.wasm", Job::Count),
             "bucket" => ours(policy, Job::Count),

@@ -10,9 +10,7 @@ pub const MODEL_METADATA: &str = "metadata.filter_metadata.llm.";
 
 /// Every source that a key, a share, a number or a match reads.
 pub fn sources(policy: &Policy) -> BTreeSet<&Source> {
-    let keys = policy.limits.iter().flat_map(|limit| limit.key.iter().chain(&limit.share)).flatten();
-    let plans = policy.limits.iter().flat_map(Limit::plan_sources);
-    keys.chain(plans).chain(policy.conditions().map(|condition| &condition.source)).collect()
+    policy.sources().collect()
 }
 
 /// The names of the claims among those.

@@ -108,6 +108,13 @@ impl Policy {
         self.rules.iter().flat_map(|rule| &rule.when).chain(overrides).flat_map(|alternative| &alternative.conditions)
     }
 
+    /// Every source that a key, a share, a number or a match reads.
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        let keys = self.limits.iter().flat_map(|limit| limit.key.iter().chain(&limit.share)).flatten();
+        let plans = self.limits.iter().flat_map(Limit::plan_sources);
+        keys.chain(plans).chain(self.conditions().map(|condition| &condition.source))
+    }
+
     fn check(spec: &spec::Policy) -> Checked<Self> {
         let at = FieldPath::default();
         let mut policy = Self::check_settings(spec, &at)?;

@@ -38,8 +38,8 @@ pub(super) fn agree(runtime: &impl Runtime, store: &Store) -> Option<(Secret, Cl
 }
 
 /// `section` and `field` are where the policy names the variable.
-fn variable(
-    runtime: &impl Runtime,
+fn variable<R: Runtime>(
+    runtime: &R,
     [section, field]: [&str; 2],
     name: &str,
     shortest: usize,
@@ -49,7 +49,7 @@ fn variable(
     let cause = match value {
         Some(value) if value.len() >= shortest => return Ok(value),
         Some(_) => format!("{name} must hold at least {shortest} bytes"),
-        None => format!("{name} is not in the VM's environment; see vm_config.environment_variables"),
+        None => format!("{name} is not in {}", R::ENVIRONMENT),
     };
     Err(PolicyError { path: FieldPath::default().field(section).field(field), cause })
 }
@@ -69,7 +69,7 @@ pub(super) fn of_alerts(runtime: &impl Runtime, alerts: &Alerts) -> Result<Optio
     Ok(Some([b"Bearer ", &token[..]].concat()))
 }
 
-/// The fleet's common hash key, its seal for events and its Redis login, from the VM's environment.
+/// The fleet's common hash key, its seal for events and its Redis login, from the environment.
 pub(super) fn of_fleet(runtime: &impl Runtime, fleet: &Fleet) -> Result<(Secret, Seal, Login), PolicyError> {
     let read = |field, name, shortest| variable(runtime, ["fleet", field], name, shortest);
     let secret = read("secret_env", &fleet.secret_env, 16)?;

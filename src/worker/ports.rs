@@ -40,6 +40,9 @@ pub struct Call<'a> {
 pub trait Runtime: Shared + Meter + 'static {
     type Stream: Stream;
 
+    /// Where `environment` looks, for a message.
+    const ENVIRONMENT: &str = "the VM's environment; see vm_config.environment_variables";
+
     /// Counts from any moment, and never jumps.
     fn monotonic(&self) -> Span;
     fn wall(&self) -> Time;
@@ -67,6 +70,7 @@ pub trait Stream: Attributes {
     fn set_state(&self, name: &str, value: &[u8]);
 
     fn response_header(&self, name: &str) -> Option<Vec<u8>>;
+    /// `read` must set no header: it may have been lent the very bytes that this would free.
     fn read_response_headers(&self, read: &mut dyn FnMut(Headers<'_>));
     fn read_response_trailers(&self, read: &mut dyn FnMut(Headers<'_>));
     /// Replaces every value of the header, or with `None` removes them.

@@ -41,7 +41,7 @@ def envoy_factory(tmp_path_factory, idle):
     def start(policy, upstream=None, fresh=False, **options):
         listener = Listener(policy, **{name: options.pop(name) for name in LISTENER_FIELDS & set(options)})
         directory = tmp_path_factory.mktemp("envoy")
-        is_reusable = not (options or upstream or fresh)
+        is_reusable = not (options or upstream or fresh or listener.library)
         if is_reusable and idle:
             envoy = idle.pop()
             cleanup.callback(finish, envoy, is_reusable)

@@ -6,6 +6,8 @@ import pytest
 
 from harness import MODULE, Rejected, bucket
 
+pytestmark = pytest.mark.own_runtime
+
 WASI = {"clock_time_get", "random_get", "environ_sizes_get", "environ_get"}
 EVERYTHING = {name.decode() for name in re.findall(rb"proxy_[a-z_]+", MODULE.read_bytes())} | WASI
 ALWAYS = [

@@ -40,7 +40,7 @@ POLICY_TEXTS = {
     CAPACITY % "yes": False,
     CAPACITY % "99999999999999999999": False,
     CAPACITY % "-1, capacity: 3": True,
-    CAPACITY % "3, capacity: -1": False,
+    CAPACITY % "3, capacity: -2": False,
     FIELD % "headers: off": True,
     FIELD % "headers: Y": True,
     FIELD % "headers: NO": True,

@@ -8,6 +8,8 @@ import pytest
 from harness import bucket
 from harness.cli import COMMAND
 
+pytestmark = pytest.mark.own_runtime
+
 CAPPED = ["sh", "-c", 'ulimit -v 1000000 && exec "$@"', "sh", COMMAND]
 LEVELS = "".join(f"l{n}: &l{n} [{f'*l{n - 1}, ' * 10}]\n" for n in range(1, 7))
 

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from harness import POLICIES, ROOT, Upstream
+from harness import LIBRARY, POLICIES, ROOT, Upstream
 from harness.cli import rendered, tidegate
+
+pytestmark = pytest.mark.own_runtime
 
 # The tests that run beside these are using the built files, so nothing may be rebuilt.
 MAKE = ["make", "--silent", "--no-print-directory", "--old-file", "build"]
 
 
 def make_dist():
-    """The paths of the tarball and the image, with their digests."""
+    """The paths of the tarball and the images, with their digests."""
     lines = subprocess.check_output([*MAKE, "dist"], cwd=ROOT, text=True).splitlines()
     return {ROOT / line.split()[1]: line.split()[0] for line in lines}
 
@@ -42,6 +44,12 @@ def assert_throttles(directory, policy, upstream, module, *arguments, **options)
     assert str(ROOT) not in config
 
 
+def assert_both_throttle(directory, upstream, folder, command):
+    policy = folder / "policies/per-client.yaml"
+    for runtime, name in [("wasm", "tidegate.wasm"), ("native", LIBRARY.name)]:
+        assert_throttles(directory, policy, upstream, folder / name, "--runtime", runtime, command=command)
+
+
 def assert_writes(command, module, directory):
     tidegate("module", "--output", directory / "written.wasm", command=command)
     assert (directory / "written.wasm").read_bytes() == module.read_bytes()
@@ -60,13 +68,14 @@ def test_the_tarball_throttles_where_it_is_unpacked(packages, tmp_path, upstream
     assert (folder / "policy.schema.json").read_text() == (ROOT / "envoy/policy.schema.json").read_text()
     assert {file.name for file in (folder / "policies").iterdir()} == {f.name for f in POLICIES.iterdir()}
     assert_writes(folder / "tidegate", folder / name, tmp_path)
-    assert_throttles(
-        tmp_path, folder / "policies/per-client.yaml", upstream, folder / name, command=folder / "tidegate"
-    )
+    assert_both_throttle(tmp_path, upstream, folder, folder / "tidegate")
 
 
-def test_the_image_holds_only_the_module_which_throttles(packages, tmp_path, upstream):
-    with tarfile.open([*packages][1]) as image:
+@pytest.mark.parametrize(
+    ("index", "runtime", "name"), [(1, "wasm", "plugin.wasm"), (2, "native", LIBRARY.name)]
+)
+def test_an_image_holds_only_its_module_which_throttles(packages, tmp_path, upstream, index, runtime, name):
+    with tarfile.open([*packages][index]) as image:
 
         def blob(descriptor):
             content = image.extractfile(f"blobs/{descriptor['digest'].replace(':', '/')}").read()
@@ -78,10 +87,11 @@ def test_the_image_holds_only_the_module_which_throttles(packages, tmp_path, ups
         [layer] = json.loads(blob(manifest))["layers"]
         assert layer["mediaType"] == "application/vnd.oci.image.layer.v1.tar+gzip"
         with tarfile.open(fileobj=io.BytesIO(blob(layer)), mode="r:gz") as files:
-            assert files.getnames() == ["plugin.wasm"]
-            module = tmp_path / "plugin.wasm"
-            module.write_bytes(files.extractfile("plugin.wasm").read())
-    assert_throttles(tmp_path, POLICIES / "per-client.yaml", upstream, module, "--module", module.resolve())
+            assert files.getnames() == [name]
+            module = tmp_path / name
+            module.write_bytes(files.extractfile(name).read())
+    options = ["--module", module.resolve(), "--runtime", runtime]
+    assert_throttles(tmp_path, POLICIES / "per-client.yaml", upstream, module, *options)
 
 
 def test_an_installed_command_finds_the_installed_module(tmp_path, upstream):
@@ -90,10 +100,4 @@ def test_an_installed_command_finds_the_installed_module(tmp_path, upstream):
     share = prefix / "share/tidegate"
     assert (share / "policy.schema.json").exists()
     assert_writes(prefix / "bin/tidegate", share / "tidegate.wasm", tmp_path)
-    assert_throttles(
-        tmp_path,
-        share / "policies/per-client.yaml",
-        upstream,
-        share / "tidegate.wasm",
-        command=prefix / "bin/tidegate",
-    )
+    assert_both_throttle(tmp_path, upstream, share, prefix / "bin/tidegate")

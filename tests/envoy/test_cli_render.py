@@ -98,6 +98,7 @@ def test_a_rendered_config_limits_by_verified_claims_and_logs_what_replay_needs(
     assert {key["key"]: key["refused"] for key in limit["top_keys"]} == {"127.0.0.1": 2, "ann": 1, "bo": 1}
 
 
+@pytest.mark.own_runtime
 def test_the_capabilities_that_the_docs_list_are_all_that_the_module_has(start_envoy):
     page = (ROOT / "docs/deploying.md").read_text()
     plugin = yaml.safe_load(re.search(r"```yaml\n(capability_restriction_config:.*?)```", page, re.S)[1])

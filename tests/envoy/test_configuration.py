@@ -144,6 +144,7 @@ def test_a_drained_key_stays_drained_when_rules_are_reordered_and_added(start_en
     assert [envoy.request(path).remaining for path in ["/a", "/c"]] == [1, 1]
 
 
+@pytest.mark.own_runtime
 def test_state_survives_a_new_build_of_the_module(start_envoy, tmp_path):
     policy = {"limits": {"a": bucket(2, key=["ip"])}}
     envoy = start_envoy(policy)

@@ -10,6 +10,8 @@ from harness import MODULE, bucket, by_path, wait_until
 from harness.http2 import Http2
 from harness.trap import TRAP_HEADERS, trapping_on_demand
 
+pytestmark = pytest.mark.own_runtime
+
 FAILURE_POLICIES = ["FAIL_CLOSED", "FAIL_OPEN", "FAIL_RELOAD"]
 HOLD = {"x-reply-hold": 1}
 LIMITS = {

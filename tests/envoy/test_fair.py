@@ -220,6 +220,7 @@ def test_replay_predicts_the_waits_that_envoy_logged(start, tmp_path):
 
 
 # Last, since it leaves a worker dead.
+@pytest.mark.own_runtime
 def test_a_trapped_workers_waiter_is_passed_over_and_its_slot_comes_back(start):
     envoy, backend, clients = start(queue(2))
     envoy.expect_traps = True

@@ -5,6 +5,8 @@ import pytest
 from harness import bucket
 from harness.trap import sized
 
+pytestmark = pytest.mark.own_runtime
+
 
 def section(number, *entries):
     return bytes([number]) + sized(bytes([len(entries)]) + b"".join(entries))

@@ -12,13 +12,23 @@ use anyhow::{Result, anyhow, ensure};
 use std::thread;
 
 /// How many keys are asked for again, to show that the limiter still knows them.
-const SAMPLE: u64 = 2_000;
+pub const SAMPLE: u64 = 2_000;
 
 /// Bytes per key. Either figure alone can be low: the heap leaves out the VM and fragmentation,
 /// and resident memory does not grow while keys reuse what compiling the module freed.
-struct Memory {
+pub struct Memory {
     heap: f64,
     resident: f64,
+}
+
+impl Memory {
+    pub fn most(&self) -> f64 {
+        self.heap.max(self.resident)
+    }
+
+    pub fn text(&self) -> String {
+        format!("{:.1} bytes of heap, {:.1} resident", self.heap, self.resident)
+    }
 }
 
 pub fn run(rig: &Rig) -> Result<()> {
@@ -30,7 +40,7 @@ pub fn run(rig: &Rig) -> Result<()> {
     let many = Variant { callers: keys, ..Variant::tidegate(rig, "many", policy, Job::Count) };
     let variants = [many, few];
     let envoy = Envoy::start(rig, "keys", &variants, Setup::default())?;
-    let native = [Variant::new("native", Filter::LocalRateLimit { keys }, Job::Count)];
+    let native = [Variant::new("native", Filter::LocalRateLimit { keys, buckets: 1 }, Job::Count)];
     let anywhere = Setup { workers: Some(1), ..Setup::default() };
     let native_envoy = Envoy::start(rig, "keys-native", &native, anywhere)?;
 
@@ -52,20 +62,18 @@ pub fn run(rig: &Rig) -> Result<()> {
         &ratio.to_string(),
         &table::at_most(ratio.median, 1.05, "×"),
     ]);
-    let target = table::at_most(ours.heap.max(ours.resident), 48.0, " bytes");
+    let target = table::at_most(ours.most(), 48.0, " bytes");
     for (name, memory, target) in
         [("Envoy's memory per key", ours, target.as_str()), ("The same with `local_ratelimit`", theirs, "")]
     {
-        let Memory { heap, resident } = memory;
-        let bytes = format!("{heap:.1} bytes of heap, {resident:.1} resident");
-        table::row(&[name, &bytes, target]);
+        table::row(&[name, &memory.text(), target]);
     }
     table::end();
     Ok(())
 }
 
 /// Makes `keys` keys live, and divides the growth of Envoy's memory among them.
-fn bytes_per_key(envoy: &Envoy, variant: &Variant, keys: u64) -> Result<Memory> {
+pub fn bytes_per_key(envoy: &Envoy, variant: &Variant, keys: u64) -> Result<Memory> {
     let name = &variant.name;
     let mut client = envoy.client(variant, CONNECTIONS)?;
     let admitted = |reply: &Reply| {

@@ -8,6 +8,7 @@ mod fair;
 mod fleet;
 mod keys;
 mod latency;
+mod library;
 mod matchers;
 mod profile;
 mod quotas;
@@ -26,6 +27,8 @@ const DEFAULT: &[Section] = &[
     ("cpu", cpu::run),
     ("latency", latency::run),
     ("keys", keys::run),
+    ("library", library::cpu),
+    ("library-keys", library::keys),
     ("scale", scale::run),
     ("matchers", matchers::run),
     ("quotas", quotas::run),

@@ -40,7 +40,7 @@ type Route<'a> = (&'a Node, &'a Node);
 /// Adds nothing for a policy without `defer`.
 pub(super) fn check(policy: &Policy, filter: &Filter<'_>, errors: &mut Vec<Warning>, warnings: &mut Vec<Warning>) {
     let Some(max_body) = needs::largest_event(policy) else { return };
-    if !filter.plugin.is_true(FLAG) {
+    if !filter.is_native && !filter.plugin.is_true(FLAG) {
         let message = format!("`defer` needs `{FLAG}: true` beside vm_config, or a request with a body hangs");
         errors.push((filter.plugin.get(FLAG).unwrap_or(filter.plugin).place, "defer-needs-body", message));
     }

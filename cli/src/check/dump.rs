@@ -38,7 +38,7 @@ pub(super) fn errors(document: &Document) -> Vec<Warning> {
 
 pub(super) fn warnings(policy: &Policy, filter: &Filter<'_>, all: &[Found<'_>]) -> Vec<Warning> {
     let (plugin, mut warnings) = (filter.plugin, Vec::new());
-    if plugin.text("failure_policy").is_none() && !plugin.is_true("fail_open") {
+    if !filter.is_native && plugin.text("failure_policy").is_none() && !plugin.is_true("fail_open") {
         let message = "a worker whose VM traps answers 503 until Envoy restarts; set failure_policy to FAIL_RELOAD";
         warnings.push((plugin.place, "no-reload", message.into()));
     }

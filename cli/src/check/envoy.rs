@@ -25,16 +25,12 @@ pub(super) fn warnings(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
 
 /// What keeps the filter from the fleet's store.
 pub(super) fn store(policy: &Policy, filter: &Filter<'_>) -> Vec<Warning> {
-    let Some(name) = needs::redis_cluster(policy) else { return environment(policy, filter.plugin) };
+    let Some(name) = needs::redis_cluster(policy) else { return environment(policy, filter) };
     let not_tcp = cluster(filter, name).filter(|cluster| !is_tcp(cluster)).map(|cluster| {
         let message = "the fleet's cluster needs an upstream_config of envoy.upstreams.http.tcp, or Redis is sent HTTP";
         (cluster.place, "redis-not-tcp", message.into())
     });
-    missing_cluster(filter, "fleet", name)
-        .into_iter()
-        .chain(not_tcp)
-        .chain(environment(policy, filter.plugin))
-        .collect()
+    missing_cluster(filter, "fleet", name).into_iter().chain(not_tcp).chain(environment(policy, filter)).collect()
 }
 
 pub(super) fn is_tcp(cluster: &Node) -> bool {
@@ -135,7 +131,8 @@ pub(super) fn missing_cluster(filter: &Filter<'_>, field: &str, name: &str) -> O
     (complete && cluster(filter, name).is_none()).then_some((filter.plugin.place, "missing-cluster", message))
 }
 
-fn environment(policy: &Policy, plugin: &Node) -> Vec<Warning> {
+/// The native module reads Envoy's own variables, which no config shows.
+fn environment(policy: &Policy, &Filter { plugin, is_native, .. }: &Filter<'_>) -> Vec<Warning> {
     let passed = plugin.list("vm_config.environment_variables.host_env_keys").iter().filter_map(Node::as_text);
     let set = plugin.get("vm_config.environment_variables.key_values").map_or(&[][..], Node::fields);
     let given: Vec<&str> = passed.chain(set.iter().map(|(name, _)| name.as_str())).collect();
@@ -143,5 +140,5 @@ fn environment(policy: &Policy, plugin: &Node) -> Vec<Warning> {
         let message = format!("the policy reads {name}, which is not in vm_config.environment_variables.host_env_keys");
         (plugin.get("vm_config").unwrap_or(plugin).place, "missing-variable", message)
     };
-    needs::environment(policy).into_iter().filter(|name| !given.contains(name)).map(warning).collect()
+    needs::environment(policy).into_iter().filter(|name| !is_native && !given.contains(name)).map(warning).collect()
 }

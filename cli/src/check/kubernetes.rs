@@ -76,6 +76,9 @@ pub(super) fn warnings(policy: &Policy, found: &Found<'_>, document: &Document) 
     if is_istios {
         warnings.extend(istio(policy, manifest, document));
     }
+    if manifest.is_native {
+        return warnings;
+    }
     let given = variables(&manifest.plugin);
     for name in needs::environment(policy).into_iter().filter(|name| !given.contains(name)) {
         let message = format!(

@@ -5,6 +5,7 @@ mod dump;
 mod earlier;
 mod envoy;
 mod kubernetes;
+mod native;
 mod nodes;
 mod policy;
 mod sources;
@@ -139,6 +140,7 @@ fn surroundings(
     all: &[Found<'_>],
 ) -> (Vec<Warning>, Vec<Warning>) {
     let (mut errors, mut warnings) = (Vec::new(), kubernetes::warnings(policy, found, document));
+    native::check(policy, found, &mut errors, &mut warnings);
     if let Setting::Envoy(filter) = &found.setting {
         warnings.extend(envoy::warnings(policy, filter));
         // Limits can do without the fleet's store, as `on_failure` says. Events cannot.

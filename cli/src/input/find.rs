@@ -29,17 +29,19 @@ pub struct Manifest<'a> {
     pub resource: Node,
     /// The map that has the image and the configuration.
     pub plugin: Node,
+    pub is_native: bool,
 }
 
-/// A wasm filter in an Envoy config.
+/// A wasm filter or a dynamic module in an Envoy config.
 pub struct Filter<'a> {
     pub root: &'a Node,
     /// The nearest map with filter chains.
     pub listener: Option<&'a Node>,
     /// The nearest map with `http_filters`, and the index of the entry that holds this filter.
     pub manager: Option<(&'a Node, usize)>,
-    /// Envoy's `PluginConfig`.
+    /// Envoy's `PluginConfig`, or for the native module its `DynamicModuleFilter`.
     pub plugin: &'a Node,
+    pub is_native: bool,
 }
 
 /// Whether a map is the typed config of an extension whose type name ends so.
@@ -72,16 +74,22 @@ fn search<'a>(root: &'a Node, node: &'a Node, (listener, manager): Around<'a>, a
     if let Some((kind, path, field)) = fields {
         let resource = node.merged();
         let one = resource.get(path).filter(|it| !it.fields().is_empty());
-        for plugin in one.into_iter().chain(resource.list(path)) {
-            let manifest = Manifest { kind, resource: resource.clone(), plugin: plugin.clone() };
+        let wasm = one.into_iter().chain(resource.list(path)).map(|plugin| (plugin, false));
+        for (plugin, is_native) in wasm.chain(resource.list("spec.dynamicModule").iter().map(|it| (it, true))) {
+            let manifest = Manifest { kind, resource: resource.clone(), plugin: plugin.clone(), is_native };
             all.extend(found(plugin, plugin.get(field), Setting::Kubernetes(manifest)));
         }
         return;
     }
     if is_filter(node, ".filters.http.wasm.v3.Wasm") {
         let Some(plugin) = node.get("config").or_else(|| node.get("value.config")) else { return };
-        let setting = Setting::Envoy(Filter { root, listener, manager, plugin });
+        let setting = Setting::Envoy(Filter { root, listener, manager, plugin, is_native: false });
         return all.extend(found(plugin, plugin.get("configuration.value"), setting));
+    }
+    if is_filter(node, ".filters.http.dynamic_modules.v3.DynamicModuleFilter") {
+        let plugin = node.get("value").unwrap_or(node);
+        let setting = Setting::Envoy(Filter { root, listener, manager, plugin, is_native: true });
+        return all.extend(found(plugin, plugin.get("filter_config.value"), setting));
     }
     let filters = node.get("http_filters");
     let listener =
@@ -106,9 +114,10 @@ impl Document {
         let (place, cause) = match self.roots.as_slice() {
             _ if !all.is_empty() => return Ok(all),
             [] => (None, "is empty; a policy is a map with `limits` in it"),
-            roots if roots.iter().any(is_foreign) => {
-                (None, "has no Tidegate filter: no wasm plugin with `tidegate` in its name or `limits` in its config")
-            }
+            roots if roots.iter().any(is_foreign) => (
+                None,
+                "has no Tidegate filter: no plugin or module with `tidegate` in its name or `limits` in its config",
+            ),
             [root] => return Ok(vec![Found { node: root.clone(), setting: Setting::Alone }]),
             [_, second, ..] => (Some(second.place), "a second YAML document; a policy is one"),
         };

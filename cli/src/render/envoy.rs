@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use minijinja::value::Serde;
 use minijinja::{Environment, Value, context};
 use serde::Serialize;
-use tidegate::policy::Policy;
+use tidegate::policy::{Kind, Policy};
 
 use super::endpoint::Endpoint;
 use super::models;
@@ -89,12 +89,13 @@ pub fn own_text(templates: &Environment<'_>, document: &Document, found: &Found<
 }
 
 /// The module is beside the command in `dist/` and in the tarball, and under `share/` once installed.
-fn own_module(warnings: &mut Vec<String>) -> String {
+fn own_module(is_native: bool, warnings: &mut Vec<String>) -> String {
+    let name = if is_native { "libtidegate.so" } else { "tidegate.wasm" };
     let command = std::env::current_exe().unwrap_or_default();
-    let places = ["tidegate.wasm", "../share/tidegate/tidegate.wasm"].map(|path| command.with_file_name(path));
+    let places = [name, &format!("../share/tidegate/{name}")].map(|path| command.with_file_name(path));
     places.iter().find_map(|path| Some(path.canonicalize().ok()?.to_str()?.to_owned())).unwrap_or_else(|| {
-        warnings.push("no module came with this command; say where tidegate.wasm is with --module".into());
-        "tidegate.wasm".into()
+        warnings.push(format!("no module came with this command; say where {name} is with --module"));
+        name.into()
     })
 }
 
@@ -108,7 +109,13 @@ impl Options {
     }
 
     /// What `envoy.yaml` and the templates that it includes are told.
-    pub fn context(&self, servers: &servers::Options, policy: &Policy, warnings: &mut Vec<String>) -> Value {
+    pub fn context(
+        &self,
+        servers: &servers::Options,
+        policy: &Policy,
+        is_native: bool,
+        warnings: &mut Vec<String>,
+    ) -> Value {
         if self.jwks.is_none() && needs::reads_claims(policy) {
             warnings.push("without --jwks no token is verified, so the policy's `jwt:` sources are missing".into());
         }
@@ -150,7 +157,8 @@ impl Options {
             audience => self.audience.as_deref(),
             metadata_key => &policy.jwt_metadata_key,
             logged_claims => Value::from_iter(self.logged_claims(policy)),
-            module => self.module.clone().unwrap_or_else(|| own_module(warnings)),
+            module => self.module.clone().unwrap_or_else(|| own_module(is_native, warnings)),
+            has_slots => policy.limits.iter().any(|limit| matches!(limit.kind, Kind::Concurrency(_))),
             demo => Serde(&demo),
             egress => Serde(&egress),
             clusters => Serde(egress.iter().chain(&others).collect::<Vec<_>>()),

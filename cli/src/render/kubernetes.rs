@@ -3,6 +3,7 @@
 use anyhow::{bail, ensure};
 use minijinja::value::Serde;
 use minijinja::{Value, context};
+use tidegate::native::properties;
 use tidegate::policy::Policy;
 
 use super::{servers, write};
@@ -11,6 +12,8 @@ use crate::mesh::{self, Proxy};
 use crate::needs;
 
 const PLACEHOLDER_IMAGE: &str = concat!("REGISTRY/tidegate:", env!("CARGO_PKG_VERSION"));
+const UNNAMED_IMAGE: &str = "the image is a placeholder; name yours with --image";
+const SELECTOR_UNUSED: &str = "--selector is for Istio; this attaches to the Gateway that --gateway names";
 
 #[derive(clap::Args)]
 #[group(id = "kubernetes")]
@@ -33,7 +36,7 @@ pub struct Options {
     /// What requests get once the module has failed [default: reload]
     #[arg(long, value_name = "ACTION")]
     on_failure: Option<Failure>,
-    /// Write what must be applied first: that which puts the policy's variables on the proxy's container
+    /// Write what must be applied first: that which gives the proxy the policy's variables, and a native module
     #[arg(long)]
     prepare: bool,
     /// The Secret that has a key for each of those variables [default: the same as --name]
@@ -91,7 +94,7 @@ impl Options {
             "the proxy's container needs {variables} first, or requests get a 5xx; --prepare writes what sets that up"
         );
         let conditions = [
-            (self.image == PLACEHOLDER_IMAGE, "the image is a placeholder; name yours with --image"),
+            (self.image == PLACEHOLDER_IMAGE, UNNAMED_IMAGE),
             (
                 policy.alerts.is_some() && servers.alertmanager.is_none(),
                 "Alertmanager is taken to be in the pod; set --alertmanager",
@@ -107,7 +110,7 @@ impl Options {
         let at_least_an_event = |bytes: u64| bytes.max(largest_event.unwrap_or(0));
         context! {
             selector => Value::from_pairs(self.selector.iter().cloned()),
-            image => self.image.strip_prefix("oci://").unwrap_or(&self.image),
+            image => self.image(),
             has_digest => self.image.contains('@'),
             pull_secret => self.pull_secret.as_deref(),
             on_failure => Serde(self.on_failure.unwrap_or(Failure::Reload)),
@@ -118,6 +121,10 @@ impl Options {
             connection_window => at_least_an_event(1 << 20),
             ..self.names()
         }
+    }
+
+    fn image(&self) -> &str {
+        self.image.strip_prefix("oci://").unwrap_or(&self.image)
     }
 
     fn names(&self) -> Value {
@@ -252,7 +259,7 @@ impl Options {
         }
         let common = self.context(servers, policy, warnings);
         let conditions = [
-            (!self.selector.is_empty(), "--selector is for Istio; this attaches to the Gateway that --gateway names"),
+            (!self.selector.is_empty(), SELECTOR_UNUSED),
             (
                 lacks_metadata_key(policy, tree),
                 "set the policy's `jwt: {metadata_key: [NAME]}` to the names of the SecurityPolicy's JWT providers",
@@ -273,5 +280,56 @@ impl Options {
         let listeners = self.listener.iter().filter(|_| is_patched).map(|name| self.listener_name(name));
         let own = context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common };
         Ok(("envoy-gateway.yaml", own))
+    }
+
+    /// For Envoy Gateway with the native module, which `--prepare` puts in the proxy's pod.
+    pub fn native_gateway(
+        &self,
+        servers: &servers::Options,
+        policy: &Policy,
+        tree: &Node,
+        warnings: &mut Vec<String>,
+    ) -> anyhow::Result<Manifest> {
+        ensure!(self.waypoint.is_none(), "--waypoint is for Istio; name the Gateway with --gateway");
+        ensure!(self.on_failure.is_none(), "--on-failure is for the wasm module; the native one always starts afresh");
+        ensure!(
+            properties::copied_namespaces(policy).is_empty(),
+            "the native module reads claims and nested metadata only from a copy, which Envoy Gateway cannot make; \
+             have the SecurityPolicy's claimToHeaders put them in headers, or use the wasm module"
+        );
+        let defers = needs::largest_event(policy).is_some();
+        if self.prepare {
+            let is_named = self.image != PLACEHOLDER_IMAGE;
+            warnings.extend((!is_named).then(|| UNNAMED_IMAGE.into()));
+            let image = if is_named { self.image().into() } else { format!("{PLACEHOLDER_IMAGE}-native") };
+            let (secret, pull_secret) = (self.secret.as_ref().unwrap_or(&self.name), self.pull_secret.as_deref());
+            return Ok(("prepare.yaml", context! { secret, image, pull_secret, ..self.names() }));
+        }
+        ensure!(
+            !defers || !self.listener.is_empty(),
+            "`defer` needs larger buffers, which only a patch can set; name each of the Gateway's listeners with --listener"
+        );
+        let common = self.context(servers, policy, warnings);
+        warnings.retain(|warning| warning != UNNAMED_IMAGE);
+        let conditions = [
+            (true, "the proxy must have the module first; --prepare writes what sets that up"),
+            (!self.selector.is_empty(), SELECTOR_UNUSED),
+            (
+                self.listener.is_empty(),
+                "the stats will begin with dynamicmodulescustom, which the shipped dashboard and rules do not know; \
+                 name the Gateway's listeners with --listener",
+            ),
+            (
+                defers,
+                "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; if you use it, \
+                 put envoy.filters.http.dynamic_modules after envoy.filters.http.rbac in the EnvoyProxy's filterOrder",
+            ),
+        ];
+        warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
+        let listeners = self.listener.iter().map(|name| self.listener_name(name));
+        Ok((
+            "envoy-gateway.yaml",
+            context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common },
+        ))
     }
 }

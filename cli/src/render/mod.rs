@@ -11,7 +11,9 @@ mod write;
 
 use std::path::PathBuf;
 
+use anyhow::bail;
 use minijinja::{Value, context};
+use tidegate::native::properties;
 use tidegate::policy::Policy;
 
 use crate::input::Document;
@@ -22,6 +24,7 @@ use crate::{Report, needs};
 #[command(after_help = "\
 Examples:
   tidegate render policy.yaml --for envoy --listen 0.0.0.0:8080 --upstream app:3000 > envoy.yaml
+  tidegate render policy.yaml --for envoy --runtime native > envoy.yaml
   tidegate render egress.yaml --for envoy --egress api.github.com --egress gitlab.com > envoy.yaml
   tidegate render policy.yaml --for istio --image REGISTRY/tidegate:TAG --selector app=shop
   tidegate render policy.yaml --for envoy-gateway --image REGISTRY/tidegate:TAG --gateway public --listener https
@@ -32,6 +35,9 @@ pub struct Options {
     /// What to write
     #[arg(long = "for", value_name = "TARGET")]
     target: Target,
+    /// Which module Envoy is to load
+    #[arg(long, value_name = "RUNTIME", default_value = "wasm")]
+    runtime: Runtime,
     #[command(flatten)]
     servers: servers::Options,
     #[command(flatten, next_help_heading = "For envoy")]
@@ -47,20 +53,39 @@ enum Target {
     EnvoyGateway,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Runtime {
+    /// tidegate.wasm, in a sandbox, for Envoy 1.36 or later
+    Wasm,
+    /// libtidegate.so, which costs less, for Envoy 1.40
+    Native,
+}
+
 pub fn run(options: &Options) -> anyhow::Result<Report> {
     let document = Document::read(&options.policy)?;
     let (found, policy) = document.only_policy()?;
     let mut warnings = Vec::new();
     let (tree, servers, templates) = (found.tree(), &options.servers, write::templates()?);
+    let is_native = options.runtime == Runtime::Native;
+    if let Some(cause) = properties::obstacle(&policy).filter(|_| is_native) {
+        bail!(cause);
+    }
     let (name, own) = match options.target {
         Target::Envoy => {
             let own_text = envoy::own_text(&templates, &document, &found);
-            ("envoy.yaml", context! { own_text, ..options.envoy.context(servers, &policy, &mut warnings) })
+            ("envoy.yaml", context! { own_text, ..options.envoy.context(servers, &policy, is_native, &mut warnings) })
+        }
+        Target::Istio if is_native => bail!("--runtime native is for envoy and envoy-gateway"),
+        Target::EnvoyGateway if is_native => {
+            options.kubernetes.native_gateway(servers, &policy, &tree, &mut warnings)?
         }
         Target::Istio => options.kubernetes.istio(servers, &policy, &tree, &mut warnings)?,
         Target::EnvoyGateway => options.kubernetes.envoy_gateway(servers, &policy, &tree, &mut warnings)?,
     };
     let common = context! {
+        is_native,
+        copies => Value::from_iter(properties::copied_namespaces(&policy)),
+        copy_prefix => properties::COPY_PREFIX,
         policy => write::value(&tree),
         environment => Value::from_iter(needs::environment(&policy)),
         idle_seconds => idle_seconds(&policy),

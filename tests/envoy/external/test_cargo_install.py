@@ -11,6 +11,8 @@ import pytest
 from harness import POLICIES, ROOT, Upstream, require
 from harness.cli import rendered, tidegate
 
+pytestmark = pytest.mark.own_runtime
+
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
 CARGO_HOME = Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"))
 INHERITED = {name: value for name, value in os.environ.items() if name != "TIDEGATE_MODULE"}

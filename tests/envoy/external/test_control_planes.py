@@ -18,6 +18,8 @@ from harness.http2 import Http2
 from harness.server import serving
 from harness.trap import TRAP_HEADERS, trapping_on_demand
 
+pytestmark = pytest.mark.own_runtime
+
 SIDECAR = ["SIDECAR_INBOUND", "SIDECAR_OUTBOUND"]
 SHARED = {"fleet": settings(), "limits": {"a": bucket(1)}}
 

@@ -28,6 +28,8 @@ from harness.fleet import (
 )
 from harness.image import image_of
 
+pytestmark = pytest.mark.own_runtime
+
 TIMEOUT = 1
 
 
@@ -143,6 +145,8 @@ def test_an_outage_under_load(fleet, harm, mend):
         finally:
             docker(*mend.format(redis=redis, network=network).split())
         assert seconds_until_shared(proxies) < 5
+        # A call that began in the outage can still time out, and its requests are then judged locally.
+        time.sleep(2 * TIMEOUT)
         assert_twelve_pass(proxies)
     for mode in MODES:
         own = [reply for name, reply in replies if name == mode]

@@ -15,8 +15,10 @@ from harness.envoy import TRAP, envoy_binary
 from harness.image import image_of
 from harness.ports import is_free
 
+pytestmark = pytest.mark.own_runtime
+
 # Other tests are using what was built, so it must not be built again under them.
-MAKE = ["make", "--old-file=dist/tidegate.wasm", "--old-file=dist/tidegate"]
+MAKE = ["make", *(f"--old-file=dist/{name}" for name in ["tidegate.wasm", "libtidegate.so", "tidegate"])]
 DEMOS = sorted(
     {file.stem for file in POLICIES.glob("*.yaml") if "# Try: " in file.read_text()}
     - {"webhooks", "paid-plans"}
@@ -112,6 +114,13 @@ def test_the_webhooks_demo_says_when_there_is_no_redis(tmp_path):
 @pytest.mark.parametrize("policy", ["", *DEMOS])
 def test_make_run_prints_a_curl_line_that_reaches_a_429(tmp_path, policy):
     assert_printed_lines_reach_a_429(tmp_path / "output", "run", f"POLICY={policy}")
+
+
+@pytest.mark.parametrize("policy", ["", "azure-compute"])
+def test_make_run_runs_the_native_module(tmp_path, policy):
+    with serving(tmp_path / "output", "run", "RUNTIME=native", f"POLICY={policy}") as (port, lines):
+        assert "429" in statuses_of(lines[0])
+        assert b"libtidegate.so" in Client(port - 99).request("/config_dump").body
 
 
 def test_make_run_lists_the_policies_when_given_a_wrong_name():

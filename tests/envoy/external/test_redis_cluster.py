@@ -183,12 +183,9 @@ def test_the_rendered_config_finds_each_namespace_on_its_own_primary(cluster, up
 def test_a_slot_moves_under_load_and_every_count_stays_exact(cluster, envoys, upstream):
     join(envoys)
     slot = cluster.slot()
-    with Load(envoys, upstream).running() as load:
-        with cluster.moving(slot) as source:
-            before = source.errors("ASK") + source.errors("TRYAGAIN")
-            wait_until(
-                lambda: source.errors("ASK") + source.errors("TRYAGAIN") > before + 20, "calls to wait"
-            )
+    with Load(envoys, upstream).running() as load, cluster.moving(slot) as source:
+        before = source.errors("ASK") + source.errors("TRYAGAIN")
+        wait_until(lambda: source.errors("ASK") + source.errors("TRYAGAIN") > before + 20, "calls to wait")
     load.assert_no_5xx()
     assert all(sent == charged for sent, charged in load.charges())
     assert load.statuses("leased")[200] <= 200

@@ -16,13 +16,16 @@ from .config import (
 )
 from .envoy import Envoy, Rejected
 from .ports import free_port
+from .runtime import LIBRARY, NATIVE
 from .support import require, sleep_until, wait_until
 from .upstream import RESET, Arrival, Response, Upstream
 
 __all__ = [
     "BEHIND_BALANCER",
     "DIRECT",
+    "LIBRARY",
     "MODULE",
+    "NATIVE",
     "POLICIES",
     "RESET",
     "ROOT",

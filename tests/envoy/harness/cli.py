@@ -7,6 +7,7 @@ import subprocess
 from .client import Client
 from .config import ROOT
 from .envoy import TRAP, envoy_binary
+from .runtime import NATIVE
 from .support import wait_until
 
 COMMAND = ROOT / "dist/tidegate"
@@ -28,7 +29,8 @@ def validate(config, **options):
 def rendered(directory, policy, upstream, *arguments, command=COMMAND, env=None):
     """A client of the Envoy that runs `render`'s output unchanged. Its access log is `access.log`."""
     ports = ["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0", "--upstream", f"127.0.0.1:{upstream.port}"]
-    config = tidegate("render", policy, "--for", "envoy", *ports, *arguments, command=command, cwd=directory)
+    options = [*ports, *arguments, *(["--runtime", "native"] if NATIVE else [])]
+    config = tidegate("render", policy, "--for", "envoy", *options, command=command, cwd=directory)
     (directory / "envoy.yaml").write_text(config, encoding="utf-8")
     address, log = directory / "admin-address", directory / "envoy.log"
     options = ["--admin-address-path", address, "--concurrency", "2", "--file-flush-interval-msec", "20"]

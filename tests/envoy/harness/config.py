@@ -10,7 +10,8 @@ from pathlib import Path
 
 import yaml
 
-ROOT = Path(__file__).resolve().parents[3]
+from .runtime import ROOT, as_native, for_runtime, is_wasm, typed
+
 POLICIES = ROOT / "envoy/policies"
 MODULE = Path(os.environ.get("TIDEGATE_WASM", ROOT / "dist/tidegate.wasm")).resolve()
 SHIPPED = yaml.safe_load((ROOT / "envoy/envoy.yaml").read_text(encoding="utf-8"))["static_resources"]
@@ -20,10 +21,6 @@ DIRECT = {"match": {"prefix": "/"}, "direct_response": {"status": 200}}
 
 # For `manager=`: trust one balancer, so that a test can pose as any client through X-Forwarded-For.
 BEHIND_BALANCER = {"xff_num_trusted_hops": 1}
-
-
-def typed(kind, **fields):
-    return {"@type": f"type.googleapis.com/{kind}", **fields}
 
 
 def loopback(port):
@@ -43,10 +40,6 @@ def by_path(limits, **policy):
 
 def manager_of(listener):
     return listener["filter_chains"][0]["filters"][0]["typed_config"]
-
-
-def is_wasm(http_filter):
-    return http_filter["typed_config"]["@type"].endswith(".Wasm")
 
 
 def cluster(name, port, http2=False, **fields):
@@ -95,6 +88,8 @@ class Listener:
     as_json: bool = False
     vm: dict = field(default_factory=dict)
     plugin: dict = field(default_factory=dict)
+    # A native module, to run in place of the wasm one.
+    library: Path | None = None
     # HTTP filters on either side of Tidegate.
     before: list = field(default_factory=list)
     after: list = field(default_factory=list)
@@ -105,6 +100,14 @@ class Listener:
     chain: dict = field(default_factory=dict)
     fields: dict = field(default_factory=dict)
 
+    def variables(self):
+        """What its VMs are given, which the native module needs in Envoy's own environment."""
+        others = [
+            it["typed_config"]["config"]["vm_config"] for it in filter(is_wasm, self.before + self.after)
+        ]
+        given = [vm.get("environment_variables", {}).get("key_values", {}) for vm in [*others, self.vm]]
+        return {name: value for values in given for name, value in values.items()}
+
     def build(self, access_log, version, vm_suffix=""):
         listener = copy.deepcopy(SHIPPED["listeners"][0]) | self.fields
         listener["address"] = loopback(0)
@@ -114,6 +117,7 @@ class Listener:
         ours = []
         if self.policy is not None:
             ours = [tidegate(self.policy, self.as_json, vm=self.vm, plugin=self.plugin)]
+            ours = as_native(ours[0], self.library) if self.library else ours
         manager["http_filters"] = copy.deepcopy([cors, *self.before, *ours, *self.after, router])
         for entry in filter(is_wasm, manager["http_filters"]):
             entry["typed_config"]["config"]["vm_config"]["vm_id"] += vm_suffix
@@ -144,5 +148,7 @@ def to_yaml(config):
 
     Dumper.add_representer(Verbatim, stand_in)
     return re.sub(
-        r"(?m)^( +)value: VERBATIM-(\d+)$", paste, yaml.dump(config, Dumper=Dumper, sort_keys=False)
+        r"(?m)^( +)value: VERBATIM-(\d+)$",
+        paste,
+        yaml.dump(for_runtime(config), Dumper=Dumper, sort_keys=False),
     )

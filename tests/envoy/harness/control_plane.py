@@ -121,9 +121,7 @@ def patch_listener(built, patch):
     return filters.insert([it["name"] for it in filters].index(wanted["subFilter"]["name"]), value)
 
 
-def envoy_gateway(manifest, server, module=MODULE, providers=("first",)):
-    """`server` serves the module, as Envoy Gateway does. The route /own has a policy of its own."""
-    [resource] = resources(manifest, "EnvoyExtensionPolicy")
+def gateways_wasm(resource, module):
     [wasm] = resource["spec"]["wasm"]
     vm_id = "envoyextensionpolicy/{namespace}/{name}/wasm/0".format(**resource["metadata"])
     uri = {"uri": "http://envoy-gateway/module.wasm", "cluster": "wasm_cluster", "timeout": "10s"}
@@ -134,7 +132,26 @@ def envoy_gateway(manifest, server, module=MODULE, providers=("first",)):
     config = {"name": wasm["name"], "vm_config": vm, "fail_open": wasm.get("failOpen", False)}
     config["configuration"] = typed("google.protobuf.StringValue", value=json.dumps(wasm["config"]))
     name = f"envoy.filters.http.wasm/{vm_id}"
-    ours = {"name": name, "disabled": True, "typed_config": typed(WASM, config=config)}
+    return {"name": name, "disabled": True, "typed_config": typed(WASM, config=config)}
+
+
+def gateways_native(resource, library):
+    """`library` is the path that the EnvoyProxy gives for the module's name."""
+    [module] = resource["spec"]["dynamicModule"]
+    config = typed(
+        "envoy.extensions.filters.http.dynamic_modules.v3.DynamicModuleFilter",
+        dynamic_module_config={"module": {"local": {"filename": str(library)}}},
+        filter_name=module["filterName"],
+        filter_config=typed("google.protobuf.StringValue", value=json.dumps(module["config"])),
+    )
+    name = "envoyextensionpolicy/{namespace}/{name}/dynamic-module/0".format(**resource["metadata"])
+    return {"name": f"envoy.filters.http.dynamic_modules/{name}", "disabled": True, "typed_config": config}
+
+
+def envoy_gateway(manifest, server, module=MODULE, providers=("first",)):
+    """`server` serves the module, as Envoy Gateway does. The route /own has a policy of its own."""
+    [resource] = resources(manifest, "EnvoyExtensionPolicy")
+    ours = (gateways_wasm if "wasm" in resource["spec"] else gateways_native)(resource, module)
     tokens = jwt_authn()
     [provider] = tokens["typed_config"]["providers"].values()
     tokens["typed_config"]["providers"] = {
@@ -147,7 +164,7 @@ def envoy_gateway(manifest, server, module=MODULE, providers=("first",)):
         "default_filter_chain": built.pop("filter_chains")[0],
         "per_connection_buffer_limit_bytes": 1 << 15,
     }
-    enabled = {name: typed("envoy.config.route.v3.FilterConfig", config={})}
+    enabled = {ours["name"]: typed("envoy.config.route.v3.FilterConfig", config={})}
     routes = [route("/own"), route("/", typed_per_filter_config=enabled)]
     xds = {"listeners": [built], "routes": routes, "filters": [], "clusters": []}
     for patch in [

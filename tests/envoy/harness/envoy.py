@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from .client import Client
 from .config import MODULE, ROOT, cluster, loopback, to_yaml
+from .runtime import NATIVE
 from .support import require, wait_until
 
 # What Envoy logs when a VM traps, what the SDK logs on a panic, and what Envoy logs when it crashes itself.
@@ -38,8 +39,9 @@ class Envoy(Client):
     """A running Envoy with one `Listener`, and a client for it.
 
     `clusters` adds to the `upstream` cluster, or replaces it by name. `bootstrap` adds top-level fields,
-    and `env` variables. The listener comes from a watched file, so that `update` can replace it; with
-    `static` it is in the bootstrap config, where a wrong policy stops start-up.
+    `env` variables and `options` arguments; `runner` is a command that runs Envoy. The listener comes from
+    a watched file, so that `update` can replace it; with `static` it is in the bootstrap config, where a
+    wrong policy stops start-up.
     """
 
     def __init__(
@@ -54,6 +56,8 @@ class Envoy(Client):
         env=None,
         static=False,
         log_level="info",
+        options=(),
+        runner=(),
     ):
         super().__init__(port=None)
         assert listener.policy is None or MODULE.exists(), f"{MODULE} is missing: run `make build`"
@@ -73,6 +77,7 @@ class Envoy(Client):
         (directory / "envoy.yaml").write_text(to_yaml(config | (bootstrap or {})), encoding="utf-8")
         self._environment = os.environ | (env or {})
         self._command = [
+            *runner,
             envoy_binary(),
             *("--config-path", directory / "envoy.yaml"),
             *("--admin-address-path", directory / "admin-address"),
@@ -80,6 +85,7 @@ class Envoy(Client):
             *("--log-level", log_level),
             *("--file-flush-interval-msec", "20"),
             "--disable-hot-restart",
+            *options,
         ]
         self.process = None
 
@@ -87,8 +93,10 @@ class Envoy(Client):
         """Starts the process, or starts it again after `stop`, on a new port."""
         address = self._home / "admin-address"
         address.unlink(missing_ok=True)
+        self._variables = self.listener.variables() if NATIVE or self.listener.library else {}
         with (self._home / "envoy.log").open("ab") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self._environment)
+            environment = self._environment | self._variables
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment)
 
         def ready():
             if self.process.poll() is not None:
@@ -146,12 +154,23 @@ class Envoy(Client):
         self._renewals += 1
         self._log_start = (self._home / "envoy.log").stat().st_size
         self.upstream.renew()
+        if NATIVE:
+            return self._restart(listener)
         self.update(listener.policy)
         self.admin.request("/reset_counters", method="POST")
+
+    def _restart(self, listener):
+        """The native module's state and variables are the process's."""
+        self.stop()
+        self.listener = listener
+        self._publish(listener)
+        self.launch()
 
     def update(self, policy, **changes):
         """Replaces the policy, and any other field of the `Listener`. Returns once every worker has it."""
         listener = dataclasses.replace(self.listener, policy=policy, **changes)
+        if NATIVE and listener.variables() != self._variables:
+            return self._restart(listener)
         before, logged = self.stats("listener_manager."), len(self.log())
 
         def rose(name):

@@ -42,8 +42,7 @@ pytestmark = pytest.mark.timeout(SECONDS + 180)
 
 class QuickDraining(Envoy):
     def __init__(self, *args, **options):
-        super().__init__(*args, workers=4, **options)
-        self._command += ["--drain-time-s", str(DRAIN_SECONDS)]
+        super().__init__(*args, workers=4, options=["--drain-time-s", str(DRAIN_SECONDS)], **options)
 
     def resident_mib(self):
         """Envoy's own memory stats leave out the VMs."""

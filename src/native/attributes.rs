@@ -1,0 +1,38 @@
+//! Reads an attribute from where `properties` says that it is.
+
+use super::abi::Bytes;
+use super::filter::Filter;
+use super::metadata::{self, Reader, result};
+use super::properties::{Place, place};
+use crate::classify::attribute::{Attribute, Value};
+
+pub fn read(filter: Filter, metadata: &Reader, which: Attribute<'_>) -> Option<Value> {
+    let Filter { api, raw } = filter;
+    match place(which.steps())? {
+        // SAFETY: the filter is alive, and the text is copied at once.
+        Place::Text(id) => {
+            unsafe { Filter::copied(|out| (api.http_filter_get_attribute_string)(raw, id, out)) }.map(Value::Text)
+        }
+        // SAFETY: as above.
+        Place::ClusterName => unsafe { Filter::copied(|out| (api.http_get_cluster_name)(raw, out)) }.map(Value::Text),
+        Place::Integer(id) => {
+            // SAFETY: the filter is alive.
+            let number = result(|out| unsafe { (api.http_filter_get_attribute_int)(raw, id, out) });
+            number.map(|number: u64| Value::Integer(number.cast_signed()))
+        }
+        // SAFETY: the filter is alive.
+        Place::Flag(id) => result(|out| unsafe { (api.http_filter_get_attribute_bool)(raw, id, out) }).map(Value::Flag),
+        Place::Header(map, name) => {
+            let values: Vec<_> = (0..).map_while(|index| filter.header(map, name, index)).collect();
+            (!values.is_empty()).then(|| Value::Text(values.join(&b',')))
+        }
+        // Envoy cannot make text of this one.
+        Place::State(name) if which == Attribute::Redirects => {
+            // SAFETY: the filter is alive, and the name outlives the call.
+            unsafe { (api.http_has_filter_state)(raw, Bytes::of(name)) }.then_some(Value::Flag(true))
+        }
+        Place::State(name) => metadata::state(filter, name).map(Value::Text),
+        Place::Metadata(owner, space, key) => metadata.flat(filter, owner, space, key),
+        Place::Copied(space, steps) => metadata.copied(filter, space, steps),
+    }
+}

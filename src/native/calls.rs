@@ -1,0 +1,65 @@
+//! Calls to Redis, Alertmanager and upstreams. One that no stream owns can start only on Envoy's main thread.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use super::guard::lock;
+use super::home::Home;
+use super::mailbox::{Letter, Mailbox, OwnedHeaders};
+use crate::classify::Headers;
+use crate::units::Span;
+use crate::worker::Call;
+
+/// Whom to answer, and with which token.
+type Caller = (Arc<Mailbox>, u32);
+
+struct Order {
+    caller: Caller,
+    cluster: String,
+    headers: OwnedHeaders,
+    body: Vec<u8>,
+    timeout: Span,
+}
+
+/// A worker bounds the calls that it has open, and so both of these.
+#[derive(Default)]
+pub struct Calls {
+    ordered: Mutex<Vec<Order>>,
+    started: Mutex<HashMap<u64, Caller>>,
+}
+
+pub fn owned(headers: Headers<'_>) -> OwnedHeaders {
+    headers.iter().map(|(name, value)| (name.to_vec(), value.to_vec())).collect()
+}
+
+pub fn lent(headers: &OwnedHeaders) -> Vec<(&[u8], &[u8])> {
+    headers.iter().map(|(name, value)| (&name[..], &value[..])).collect()
+}
+
+impl Calls {
+    pub fn order(&self, home: &Home, caller: Caller, Call { cluster, headers, body, timeout }: Call<'_>) {
+        let order = Order { caller, cluster: cluster.into(), headers: owned(headers), body: body.into(), timeout };
+        lock(&self.ordered).push(order);
+        home.summon();
+    }
+
+    /// # Safety
+    /// Only in one of the config's hooks on the main thread.
+    pub unsafe fn start(&self, home: &Home) {
+        let ordered = std::mem::take(&mut *lock(&self.ordered));
+        for Order { caller, cluster, headers, body, timeout } in ordered {
+            // SAFETY: the caller's promise is the same.
+            match unsafe { home.call(Call { cluster: &cluster, headers: &lent(&headers), body: &body, timeout }) } {
+                Some(id) => drop(lock(&self.started).insert(id, caller)),
+                None => caller.0.send(Letter::Reply { token: caller.1, headers: Vec::new(), body: Vec::new() }),
+            }
+        }
+    }
+
+    pub fn end(&self, id: u64, headers: OwnedHeaders, body: Vec<u8>) {
+        let caller = lock(&self.started).remove(&id);
+        if let Some((mailbox, token)) = caller {
+            mailbox.send(Letter::Reply { token, headers, body });
+        }
+    }
+}
