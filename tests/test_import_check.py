@@ -35,7 +35,7 @@ def faults(directory, file="lib.rs", code="", imports=(), others=None):
             'const URL: &str = "http://a"; fn f() { crate::policy::g() }',
             "units must not import policy",
         ),
-        ("store/page.rs", "fn f() { unsafe {} }", "only filter may use unsafe"),
+        ("store/page.rs", "fn f() { unsafe {} }", "only an adapter may use unsafe"),
         ("limiter/mod.rs", "pub use crate::room::Seat;", "limiter must not import room"),
         ("engine/admit.rs", "fn f() { matches!(k, Kind::Bucket(_)) }", "kind of limit, as Kind::Bucket"),
         ("engine/admit.rs", "use crate::policy::Kind::*;", "engine must not name a kind of limit"),

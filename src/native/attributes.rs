@@ -3,11 +3,17 @@
 use super::abi::Bytes;
 use super::filter::Filter;
 use super::metadata::{self, Reader, result};
-use super::properties::{Place, place};
+use super::properties::{Map, Place, place};
 use crate::classify::attribute::{Attribute, Value};
+use crate::wire;
+
+const BYTES_RECEIVED: u32 = 13;
 
 pub fn read(filter: Filter, metadata: &Reader, which: Attribute<'_>) -> Option<Value> {
     let Filter { api, raw } = filter;
+    // SAFETY: the filter is alive.
+    let unsigned = |id| result(|out| unsafe { (api.http_filter_get_attribute_int)(raw, id, out) });
+    let integer = |id| unsigned(id).map(|number: u64| Value::Integer(number.cast_signed()));
     match place(which.steps())? {
         // SAFETY: the filter is alive, and the text is copied at once.
         Place::Text(id) => {
@@ -15,10 +21,10 @@ pub fn read(filter: Filter, metadata: &Reader, which: Attribute<'_>) -> Option<V
         }
         // SAFETY: as above.
         Place::ClusterName => unsafe { Filter::copied(|out| (api.http_get_cluster_name)(raw, out)) }.map(Value::Text),
-        Place::Integer(id) => {
-            // SAFETY: the filter is alive.
-            let number = result(|out| unsafe { (api.http_filter_get_attribute_int)(raw, id, out) });
-            number.map(|number: u64| Value::Integer(number.cast_signed()))
+        Place::Integer(id) => integer(id),
+        Place::RequestSize => {
+            let declared = wire::content_length(filter.header(Map::Request, "content-length", 0).as_deref());
+            declared.map(|bytes| Value::Integer(bytes.cast_signed())).or_else(|| integer(BYTES_RECEIVED))
         }
         // SAFETY: the filter is alive.
         Place::Flag(id) => result(|out| unsafe { (api.http_filter_get_attribute_bool)(raw, id, out) }).map(Value::Flag),

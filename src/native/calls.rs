@@ -1,11 +1,13 @@
 //! Calls to Redis, Alertmanager and upstreams. One that no stream owns can start only on Envoy's main thread.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use super::guard::lock;
 use super::home::Home;
 use super::mailbox::{Letter, Mailbox, OwnedHeaders};
+use super::timer::monotonic;
 use crate::classify::Headers;
 use crate::units::Span;
 use crate::worker::Call;
@@ -25,7 +27,9 @@ struct Order {
 #[derive(Default)]
 pub struct Calls {
     ordered: Mutex<Vec<Order>>,
-    started: Mutex<HashMap<u64, Caller>>,
+    /// By Envoy's id, each with the time by which Envoy will have ended it.
+    started: Mutex<HashMap<u64, (Caller, Span)>>,
+    ended: Condvar,
 }
 
 pub fn owned(headers: Headers<'_>) -> OwnedHeaders {
@@ -50,16 +54,25 @@ impl Calls {
         for Order { caller, cluster, headers, body, timeout } in ordered {
             // SAFETY: the caller's promise is the same.
             match unsafe { home.call(Call { cluster: &cluster, headers: &lent(&headers), body: &body, timeout }) } {
-                Some(id) => drop(lock(&self.started).insert(id, caller)),
+                Some(id) => drop(lock(&self.started).insert(id, (caller, monotonic() + timeout + Span::SECOND))),
                 None => caller.0.send(Letter::Reply { token: caller.1, headers: Vec::new(), body: Vec::new() }),
             }
         }
     }
 
     pub fn end(&self, id: u64, headers: OwnedHeaders, body: Vec<u8>) {
-        let caller = lock(&self.started).remove(&id);
-        if let Some((mailbox, token)) = caller {
+        let call = lock(&self.started).remove(&id);
+        self.ended.notify_all();
+        if let Some(((mailbox, token), _)) = call {
             mailbox.send(Letter::Reply { token, headers, body });
         }
+    }
+
+    /// Blocks until no call is open. It gives up only if the main thread has stopped, as it does at shutdown.
+    pub fn wait(&self) {
+        let started = lock(&self.started);
+        let last = started.values().map(|(_, ends)| ends.0).max().unwrap_or_default();
+        let longest = Duration::from_micros(last.saturating_sub(monotonic().0));
+        drop(self.ended.wait_timeout_while(started, longest, |started| !started.is_empty()));
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, ThreadId};
 
 use super::calls::Calls;
 use super::guard::lock;
@@ -22,6 +23,7 @@ pub struct Config {
     pub calls: Arc<Calls>,
     /// No other config ever has this number.
     number: u64,
+    main_thread: ThreadId,
     text: Vec<u8>,
     /// All the workers, and how many of them a thread has taken for its own.
     posts: Mutex<(Vec<Arc<Post>>, usize)>,
@@ -41,6 +43,7 @@ impl Config {
             home: Arc::new(home),
             calls: Arc::default(),
             number: NEXT.fetch_add(1, Relaxed),
+            main_thread: thread::current().id(),
             text: text.into(),
             posts: Mutex::default(),
         };
@@ -83,6 +86,14 @@ impl Config {
 
     pub fn posts(&self) -> Vec<Arc<Post>> {
         lock(&self.posts).0.clone()
+    }
+
+    /// A config that ECDS has replaced ends with its last stream, on that stream's thread. Envoy would cancel its
+    /// open calls from there, while the main thread runs them, so this waits until there are none.
+    pub fn prepare_to_end(&self) {
+        if thread::current().id() != self.main_thread {
+            self.calls.wait();
+        }
     }
 
     pub fn count_panic(&self) {

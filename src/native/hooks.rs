@@ -14,7 +14,7 @@ use super::guard::caught;
 use super::home::Home;
 use super::host::{Current, Host};
 use super::logger;
-use super::post::{Post, Then, apology};
+use super::post::{Post, Then};
 use super::properties::Map;
 use crate::units::StreamId;
 use crate::worker::{BodyFlow, Flow, Worker};
@@ -81,8 +81,8 @@ fn on_config<T>(hook: &'static str, config: &Config, work: impl FnOnce() -> T) -
 
 #[unsafe(no_mangle)]
 extern "C" fn envoy_dynamic_module_on_program_init() -> *const c_char {
+    caught("adapter", logger::install);
     let start = || {
-        logger::install();
         let lacks = |missing: &Vec<String>| format!("this Envoy lacks {}; use Envoy 1.40", missing.join(", "));
         abi::api().map_err(lacks)?;
         getrandom::u64().map_err(|error| format!("the system gives no random numbers: {error}"))
@@ -110,8 +110,11 @@ extern "C" fn envoy_dynamic_module_on_http_filter_config_new(raw: Raw, name: Byt
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn envoy_dynamic_module_on_http_filter_config_destroy(config: Option<Box<Config>>) {
-    log::info!("DESTROY {}", std::fs::read_to_string("/proc/thread-self/comm").unwrap_or_default());
+extern "C" fn envoy_dynamic_module_on_http_filter_config_destroy(config: *mut Config) {
+    // SAFETY: the config is ours until it is dropped below.
+    caught("adapter", || unsafe { config.as_ref() }.map(Config::prepare_to_end));
+    // SAFETY: it came from `Box::into_raw`, and with no call open, no hook can be using it.
+    let config = (!config.is_null()).then(|| unsafe { Box::from_raw(config) });
     caught("config_destroy", || drop(config));
 }
 
@@ -131,7 +134,7 @@ extern "C" fn envoy_dynamic_module_on_http_filter_config_scheduled(_: Raw, confi
 #[unsafe(no_mangle)]
 extern "C" fn envoy_dynamic_module_on_http_filter_config_http_callout_done(
     _: Raw,
-    config: &Config,
+    config: *const Config,
     id: u64,
     _result: u32,
     headers: *const Header,
@@ -145,8 +148,11 @@ extern "C" fn envoy_dynamic_module_on_http_filter_config_http_callout_done(
         let chunks: Vec<_> = abi::slice(chunks, chunk_count).iter().map(|chunk| chunk.read()).collect();
         (headers.collect(), chunks.concat())
     };
+    // SAFETY: the config lives until this call has ended, which is after its last use here.
+    let config = unsafe { &*config };
     let (headers, body) = on_config("config_http_callout_done", config, copy).unwrap_or_default();
-    on_config("adapter", config, || config.calls.end(id, headers, body));
+    let calls = config.calls.clone();
+    caught("adapter", || calls.end(id, headers, body));
 }
 
 #[unsafe(no_mangle)]
@@ -159,14 +165,10 @@ extern "C" fn envoy_dynamic_module_on_http_filter_new(config: &Config, raw: Raw)
 
 #[unsafe(no_mangle)]
 extern "C" fn envoy_dynamic_module_on_http_filter_request_headers(
-    raw: Raw,
+    _: Raw,
     stream: Option<&Stream>,
     is_last: bool,
 ) -> u32 {
-    if let (None, Ok(api)) = (stream, abi::api()) {
-        // SAFETY: `raw` is the filter of this hook.
-        caught("adapter", || unsafe { Filter::new(api, raw) }.reply(&apology()));
-    }
     // SAFETY: every effect on a request is put off until the worker has returned.
     let event = |worker: &mut Worker<Host>, it: &Current| unsafe {
         it.filter.with_headers(Map::Request, |headers| worker.on_request(it, headers, !is_last))

@@ -15,6 +15,8 @@ pub type OwnedHeaders = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub enum Letter {
     Tick,
+    /// The timer's thread has had one, which it cannot count.
+    Panic,
     Chime(Chime),
     /// With no headers if the call failed.
     Reply {

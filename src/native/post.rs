@@ -49,7 +49,7 @@ pub enum Then {
 }
 
 /// For the requests that a worker had in hand when it panicked.
-pub fn apology() -> Reply {
+fn apology() -> Reply {
     Reply::problem(503, "tidegate_panic", "The rate limiter failed. Try again.")
 }
 
@@ -136,9 +136,11 @@ impl Post {
             return;
         }
         let letters = self.mailbox.take(LETTERS);
+        letters.iter().filter(|it| matches!(it, Letter::Panic)).for_each(|_| desk.host.add(desk.panics, 1));
         let read = |worker: &mut Worker<Host>| {
             for letter in letters {
                 match letter {
+                    Letter::Panic => {}
                     Letter::Tick => worker.on_tick(),
                     Letter::Chime(chime) => worker.on_bell(chime),
                     Letter::Reply { token, headers, body } => {

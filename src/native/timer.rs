@@ -46,7 +46,10 @@ impl Timer {
         let own = plan.clone();
         let handle = thread::Builder::new().name("tidegate-timer".into()).spawn(move || {
             while !own.has_ended.load(SeqCst) {
-                caught("timer", || own.send_ticks_and_sleep());
+                if caught("timer", || own.send_ticks_and_sleep()).is_none() {
+                    let first = lock(&own.workers).first().map(|(_, mailbox)| mailbox.clone());
+                    first.into_iter().for_each(|mailbox| mailbox.send(Letter::Panic));
+                }
             }
         })?;
         Ok(Self { plan, thread: handle.thread().clone(), handle: Some(handle) })

@@ -4,12 +4,14 @@ import random
 
 import pytest
 
-from harness import DIRECT, Request, bucket
+from harness import DIRECT, NATIVE, Request, bucket
 from harness.credentials import bearer, jwt_authn
 from harness.http2 import Http2
 
 SOURCES = ["ip", "ip:x-client", "method", "host", "path", "header:x-key", "query:key", "cookie:key"]
-SOURCES += ["jwt:a.b", "peer", "route", "property:request.useragent", "property:no.such.thing"]
+SOURCES += ["jwt:a.b", "peer", "route", "property:request.useragent"]
+# The native module refuses a policy with an attribute that Envoy lacks.
+SOURCES += ["property:filter_state.no-such-thing" if NATIVE else "property:no.such.thing"]
 CAPACITY = 1_000_000
 
 

@@ -86,6 +86,7 @@ def test_stats_add_up_over_workers_and_never_name_a_client(start_envoy):
     assert "secret-" not in envoy.admin.request("/stats").body.decode() + envoy.log()
 
 
+@pytest.mark.own_runtime
 def test_an_update_defines_only_its_new_stats_since_envoy_never_frees_a_definition(start_envoy):
     envoy = start_envoy({"limits": {"a": bucket(1)}}, workers=2)
     assert envoy.repeat(2, "/") == [200, 429]

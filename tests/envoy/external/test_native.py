@@ -2,16 +2,29 @@
 
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-from harness import LIBRARY, POLICIES, ROOT, Rejected, Upstream, bucket, by_path, free_port, typed, wait_until
+from harness import (
+    LIBRARY,
+    POLICIES,
+    ROOT,
+    Rejected,
+    Upstream,
+    bucket,
+    by_path,
+    cluster,
+    free_port,
+    typed,
+    wait_until,
+)
 from harness.cli import tidegate, validate
 from harness.client import Client
 from harness.config import tidegate as wasm_filter
-from harness.control_plane import envoy_gateway, running
+from harness.control_plane import ROUTER, envoy_gateway, listener, route, running
 from harness.credentials import Authority, bearer, jwt_authn
 from harness.events import Tool, deferring, send, start_proxy
 from harness.fleet import Store, environment, redis_cluster, settings
@@ -64,8 +77,8 @@ def test_another_filter_name_is_refused_by_name(tmp_path):
 def test_an_envoy_that_lacks_a_callback_fails_the_load_by_its_name(tmp_path):
     version = re.search(r"(?m)^OLD_ENVOY_VERSION +:= (\S+)", (ROOT / "Makefile").read_text())[1]
     config = rendered_config(tmp_path)
-    old = re.sub(r"      (module:\n.*\n.*|metrics_namespace.*)\n", "", config.read_text())
-    config.write_text(old)
+    # That Envoy does not know these two fields.
+    config.write_text(re.sub(r"(?m)^ +(module:\n.*\n.*|metrics_namespace.*)\n", "", config.read_text()))
     command = [ROOT / f".tools/envoy-{version}/envoy/_bin/envoy", "--mode", "validate", "-c", config]
     env = {"ENVOY_DYNAMIC_MODULES_SEARCH_PATH": LIBRARY.parent}
     ran = subprocess.run(command, env=env, capture_output=True, text=True)
@@ -74,7 +87,7 @@ def test_an_envoy_that_lacks_a_callback_fails_the_load_by_its_name(tmp_path):
 
 
 def test_a_property_that_it_cannot_read_is_refused_by_name(start_envoy):
-    with pytest.raises(Rejected, match='no way to read the property "node.id"'):
+    with pytest.raises(Rejected, match=r'no way to read the property "node\.id"'):
         start_envoy({"limits": {"a": bucket(1, key=["property:node.id"])}}, library=LIBRARY)
 
 
@@ -98,11 +111,40 @@ def test_no_thread_outlives_the_last_config_and_the_counts_do(start_envoy):
     assert (envoy.repeat(1), timers(envoy)) == ([429], 1)
 
 
-def test_prometheus_has_the_same_names_as_for_the_wasm_module(start_envoy):
-    tags = yaml.safe_load((ROOT / "envoy/observability/stats-tags.yaml").read_text())
+def test_a_config_that_ends_on_a_worker_first_lets_the_main_thread_end_its_calls(tmp_path, request):
+    upstream, alerts = Upstream(), Tool()
+    alerts.is_silent, alertmanager = True, Upstream(alerts)
+    request.addfinalizer(upstream.stop)
+    request.addfinalizer(alertmanager.stop)
+
+    def xds(capacity):
+        policy = {"alerts": {"cluster": "alerts"}, "limits": {"a": bucket(capacity)}}
+        [entry] = as_native(wasm_filter(policy, as_json=True))
+        named = {"name": "tidegate", "config_discovery": {"type_urls": [entry["typed_config"]["@type"]]}}
+        sent = {"listeners": [listener("main", [named, ROUTER])], "routes": [route("/")], "filters": [entry]}
+        return sent | {"clusters": [cluster("alerts", alertmanager.port)], "bootstrap": {}}
+
+    with running(tmp_path, xds(1), upstream) as proxy:
+        last = proxy.client.start("/", {"x-reply-hold": 1})
+        wait_until(lambda: upstream.paths, "the request that keeps the first config")
+        assert proxy.client.request("/").status == 429
+        wait_until(lambda: alerts.accepted, "the alert")
+        proxy.send_filters(xds(2))
+        wait_until(lambda: proxy.total("extension_config_discovery.*config_reload") >= 2, "the second config")
+        upstream.release()
+        time.sleep(0.5)
+        alerts.is_silent = False
+        wait_until(lambda: proxy.total("cluster.alerts.upstream_rq_200") == 1, "the call to end as usual")
+        assert last.reply().status == 200
+        assert proxy.client.request("/").headers["x-ratelimit-limit"] == "2"
+
+
+def test_prometheus_has_the_same_names_as_for_the_wasm_module(start_envoy, tmp_path):
+    config = yaml.safe_load(rendered_config(tmp_path).read_text())
+    bootstrap = {name: config[name] for name in ["stats_config", "layered_runtime"]}
 
     def names(library):
-        envoy = start_envoy(ONE, library=library, bootstrap=tags)
+        envoy = start_envoy(ONE, library=library, bootstrap=bootstrap)
         assert envoy.repeat(2) == [200, 429]
         text = envoy.admin.request("/stats/prometheus").body.decode()
         return set(re.findall(r"(?m)^\w*tidegate_\w+\{tidegate.*", text))

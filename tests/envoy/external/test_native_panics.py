@@ -39,18 +39,22 @@ def assert_caught(envoy, hook, counted=1):
     assert [envoy.request(path).status for path in ["/ample", "/spent"]] == [200, 429]
 
 
-@pytest.mark.parametrize(
-    "hook", ["new", "request_headers", "request_body", "request_trailers", "response_headers"]
-)
-def test_the_request_at_hand_gets_503(start, hook):
+@pytest.mark.parametrize(("hook", "status"), [("new", 500), ("request_headers", 503)])
+def test_a_request_that_was_not_judged_fails_and_is_not_sent(start, hook, status):
+    envoy = start()
+    envoy.panic(hook)
+    assert envoy.request("/ample/doomed").status == status
+    assert_caught(envoy, hook)
+    assert "/ample/doomed" not in envoy.upstream.paths
+
+
+@pytest.mark.parametrize("hook", ["request_body", "request_trailers", "response_headers"])
+def test_a_request_that_is_under_way_gets_503(start, hook):
     envoy = start()
     envoy.panic(hook)
     with Http2(envoy) as client:
-        assert (
-            client.request("/ample/doomed", method="POST", body=b"body", trailers=[("x", "y")]).status == 503
-        )
+        assert client.request("/ample", method="POST", body=b"body", trailers=[("x", "y")]).status == 503
     assert_caught(envoy, hook)
-    assert ("/ample/doomed" in envoy.upstream.paths) == (hook == "response_headers")
 
 
 def test_a_response_that_has_begun_is_finished(start):
