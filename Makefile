@@ -20,6 +20,11 @@ LIBRARY   := dist/libtidegate.so
 CLI       := dist/tidegate
 DEMO      := $(PYTHON) scripts/run.py --port $(PORT) --runtime $(RUNTIME) $(if $(POLICY),--policy $(POLICY))
 
+SOAK            := $(VENV)/bin/pytest --capture no tests/envoy/soak/checks.py
+NATIVE_EXTERNAL  = $(EXTERNAL)
+# Of the external tests, only those of events depend on how Envoy buffers a request. The packages hold the native module.
+OLD_ENVOY_TESTS  = $(filter-out %_packages.py,$(wildcard tests/envoy/test_*.py)) $(EXTERNAL)/test_events.py
+
 TEST_LIBRARY := dist/test/libtidegate.so
 CARGO_FUZZ   := .tools/cargo-fuzz/bin/cargo-fuzz
 
@@ -28,8 +33,8 @@ ENVOY := $(if $(findstring /,$(ENVOY_BIN)),$(ENVOY_BIN))
 export ENVOY_BIN
 
 .DELETE_ON_ERROR:
-.PHONY: help build generate dist install run run-container test test-rust test-envoy test-all test-wasm test-external \
-	test-redis test-old-envoy test-scale test-soak soak fuzz bench lint format pin clean wasm-target
+.PHONY: help build generate dist install run run-container test test-rust test-envoy test-all test-ci test-wasm test-external \
+	test-native test-redis test-old-envoy test-scale test-soak soak fuzz bench lint format pin clean wasm-target
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -58,12 +63,17 @@ run-container: $(MODULE) $(if $(POLICY),$(CLI)) ## The same in a container, thro
 test: test-rust test-envoy ## Run the unit, simulated and real-Envoy tests
 
 test-rust: $(MODULE)
-	cargo test --workspace
+	cargo test --workspace --features native
 
 test-envoy: build $(ENVOY) $(VENV)/dev.installed ## Run only the real-Envoy tests [PYTEST_ARGS='-k NAME']
 	$(PYTEST) --ignore $(EXTERNAL)
 
-test-all: test test-scale test-wasm test-redis test-external test-old-envoy test-soak ## Add wasm32 under Node, real clients, Redis, containers, a short soak and the oldest Envoy
+test-all: test test-scale test-wasm test-redis test-external test-native test-old-envoy test-soak ## Add wasm32 under Node, real clients, Redis, containers, the native module, a short soak and the oldest Envoy
+
+# What fits in half an hour on two cores.
+test-ci: NATIVE_EXTERNAL = $(addprefix $(EXTERNAL)/test_,events.py fleet.py paid_plans.py)
+test-ci: OLD_ENVOY_TESTS = $(addprefix tests/envoy/test_,buckets.py cost.py keys.py replies.py) $(EXTERNAL)/test_events_rendered.py
+test-ci: test test-redis test-external test-native test-old-envoy test-soak ## The part of test-all that .ci/run makes
 
 # Millions of simulated requests. Only this package is optimised, so its dependencies are not built again.
 test-scale:
@@ -73,22 +83,25 @@ test-wasm: | wasm-target
 	scripts/test-wasm.sh
 
 test-redis:
-	cargo test --workspace --test redis -- --ignored
+	cargo test --workspace --features native --test redis -- --ignored
 
-test-external: build $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
+test-external: build $(TEST_LIBRARY) $(ENVOY) $(OLD_ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
 	$(PYTEST) $(EXTERNAL)
 
-# Of the external tests, only those of events depend on how Envoy buffers a request.
+test-native: build $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed ## Run the real-Envoy tests and a short soak on the native module
+	TIDEGATE_RUNTIME=native $(PYTEST) -m 'not own_runtime' $(wildcard tests/envoy/test_*.py) $(NATIVE_EXTERNAL)
+	TIDEGATE_RUNTIME=native SOAK_SECONDS=30 $(SOAK)
+
 test-old-envoy: build $(OLD_ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
-	ENVOY_BIN=$(OLD_ENVOY) $(PYTEST) $(wildcard tests/envoy/test_*.py) $(EXTERNAL)/test_events.py
+	ENVOY_BIN=$(OLD_ENVOY) $(PYTEST) $(OLD_ENVOY_TESTS)
 
 soak: SOAK_SECONDS ?= 600
 test-soak: SOAK_SECONDS := 30
-soak: ## Keep one Envoy under mixed load and faults, on loopback [SOAK_SECONDS=600]
-soak test-soak: $(MODULE) $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
-	SOAK_SECONDS=$(SOAK_SECONDS) $(VENV)/bin/pytest --capture no tests/envoy/soak/checks.py
+soak: ## Keep one Envoy under mixed load and faults, on loopback [SOAK_SECONDS=600] [RUNTIME=native]
+soak test-soak: $(MODULE) $(if $(filter native,$(RUNTIME)),$(LIBRARY)) $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
+	TIDEGATE_RUNTIME=$(RUNTIME) SOAK_SECONDS=$(SOAK_SECONDS) $(SOAK)
 
-# Only src/filter has unsafe code, and it is not fuzzed. With no sanitizer, stable Rust will do.
+# Only the adapters have unsafe code, and they are not fuzzed. With no sanitizer, stable Rust will do.
 fuzz: $(CARGO_FUZZ) ## Fuzz the parsers; needs a C++ compiler [TARGETS=policy] [FUZZ_SECONDS=30]
 	@set -e; for target in $(or $(TARGETS),$$($(CARGO_FUZZ) list)); do \
 		TIDEGATE_MODULE= $(CARGO_FUZZ) run --sanitizer none --codegen-units 16 $$target -- -max_total_time=$(or $(FUZZ_SECONDS),30) -timeout=10; \
@@ -100,7 +113,7 @@ bench: build $(ENVOY) | wasm-target ## Measure in real Envoy; see docs/performan
 
 lint: $(MODULE) $(VENV)/dev.installed | wasm-target ## Check formatting, lints, types and imports
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --workspace --all-targets --features native,forced-panics -- -D warnings
 	cargo clippy --lib --target $(WASM) --features filter -- -D warnings
 	cargo clippy --package bare-filter --target $(WASM) -- -D warnings
 	$(PYTHON) scripts/check_imports.py --circles src $(MODULE)
@@ -148,6 +161,9 @@ $(CARGO_FUZZ):
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Two pips in one environment would trip over each other.
+$(VENV)/clients.installed: | $(VENV)/dev.installed
 
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/bin/pip
 	$(PIP) install --requirement $<

@@ -12,7 +12,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       # The runner has Rust, Node, conda, Docker and shellcheck. Ubuntu's own Chromium is a snap, so Chrome stands in.
@@ -20,7 +20,7 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends \
-            nginx-light prometheus prometheus-alertmanager python3-venv redis-server
+            nginx-light prometheus prometheus-alertmanager python3-venv redis-server valgrind
           command -v chromium || sudo ln -s "$(command -v google-chrome)" /usr/local/bin/chromium
           conda create --yes --quiet --prefix "$RUNNER_TEMP/valkey" --override-channels --channel conda-forge valkey-server
           sudo ln -s "$RUNNER_TEMP/valkey/bin/valkey-server" /usr/local/bin/

@@ -4,6 +4,7 @@
 //! thread that keeps time, and a worker with no stream to be woken for is served on Envoy's main thread.
 
 #![allow(unsafe_code)]
+#![deny(clippy::undocumented_unsafe_blocks)]
 
 mod abi;
 mod attributes;

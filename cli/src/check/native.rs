@@ -30,8 +30,9 @@ pub(super) fn check(policy: &Policy, found: &Found<'_>, errors: &mut Vec<Warning
             errors.push((plugin.place, "native-needs-copy", message));
         }
     }
-    if filter.is_some() && plugin.text("dynamic_module_config.metrics_namespace") != Some("wasmcustom") {
-        let message = "the shipped dashboard and rules find the stats only with `metrics_namespace: wasmcustom`";
+    let has_tags = filter.is_some_and(|filter| filter.root.get("stats_config.stats_tags").is_some());
+    if has_tags && plugin.text("dynamic_module_config.metrics_namespace") != Some("wasmcustom") {
+        let message = "the shipped stats_tags find the stats only with `metrics_namespace: wasmcustom`";
         warnings.push((plugin.get("dynamic_module_config").unwrap_or(plugin).place, "native-stats", message.into()));
     }
 }

@@ -315,18 +315,13 @@ impl Options {
             (true, "the proxy must have the module first; --prepare writes what sets that up"),
             (!self.selector.is_empty(), SELECTOR_UNUSED),
             (
-                self.listener.is_empty(),
-                "the stats will begin with dynamicmodulescustom, which the shipped dashboard and rules do not know; \
-                 name the Gateway's listeners with --listener",
-            ),
-            (
                 defers,
                 "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; if you use it, \
                  put envoy.filters.http.dynamic_modules after envoy.filters.http.rbac in the EnvoyProxy's filterOrder",
             ),
         ];
         warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
-        let listeners = self.listener.iter().map(|name| self.listener_name(name));
+        let listeners = self.listener.iter().filter(|_| defers).map(|name| self.listener_name(name));
         Ok((
             "envoy-gateway.yaml",
             context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common },

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from harness import MODULE, ROOT, Response, Upstream, bucket, by_path, free_port, typed, wait_until
+from harness import LIBRARY, MODULE, ROOT, Response, Upstream, bucket, by_path, free_port, typed, wait_until
 from harness.cli import tidegate
 from harness.control_plane import RBAC, envoy_gateway, http_filter, istio, running
 from harness.credentials import bearer
@@ -239,9 +239,14 @@ def test_a_gates_alert_reaches_alertmanager_behind_a_front_and_fires_until_the_r
     assert alert["endsAt"][:19] in alert["annotations"]["description"]
 
 
-def test_relabelling_gives_untagged_stats_the_names_that_the_rules_read(tmp_path, serve, redis):
+@pytest.mark.parametrize("runtime", ["wasm", "native"])
+def test_relabelling_gives_untagged_stats_the_names_that_the_rules_read(
+    tmp_path, serve, redis, gateway, runtime
+):
     policy = deferring(more_limits={"per-user": bucket(1), "limit": bucket(9)}) | {"namespace": "my-shop"}
     xds = istio(render(policy, "istio", redis))
+    if runtime == "native":
+        xds = gateway(render(policy, "envoy-gateway", redis, "--runtime=native", "--listener=http"), LIBRARY)
     with running(tmp_path, xds, serve(), {"TIDEGATE_SECRET": SECRET}) as proxy:
         assert proxy.client.repeat(3) == [200, 429, 429]
         job = yaml.safe_load((ROOT / "envoy/kubernetes/prometheus-relabelling.yaml").read_text())
@@ -264,7 +269,7 @@ def test_relabelling_gives_untagged_stats_the_names_that_the_rules_read(tmp_path
         )
         found[labels.pop("__name__"), labels.pop("tidegate_limit", "")] = it["value"][1]
         assert labels == {}
-    names = re.findall(r"(?m)^wasmcustom\.tidegate\.my-shop\.(?:limit\.([\w-]+)\.)?(\w+):", stats)
+    names = re.findall(r"(?m)^\w+custom\.tidegate\.my-shop\.(?:limit\.([\w-]+)\.)?(\w+):", stats)
     expected = {
         (f"tidegate_{'limit_' if limit else ''}{name}", limit.replace("-", "_")) for limit, name in names
     }

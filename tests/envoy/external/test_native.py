@@ -210,10 +210,10 @@ def test_a_native_proxy_with_no_traffic_delivers_what_a_wasm_one_stored(start_en
 def test_envoy_gateways_config_limits_and_passes_check(tmp_path, request):
     upstream = Upstream()
     request.addfinalizer(upstream.stop)
-    options = ["--for", "envoy-gateway", "--runtime", "native", "--listener", "http"]
+    options = ["--for", "envoy-gateway", "--runtime", "native"]
     manifest = tidegate("render", "-", *options, input=yaml.safe_dump(ONE))
     with running(tmp_path, envoy_gateway(manifest, upstream, LIBRARY), upstream) as proxy:
         assert proxy.client.repeat(2) == [200, 429]
-        assert proxy.total("wasmcustom.tidegate.default.limit.a.refused") == 1
+        assert proxy.total("dynamicmodulescustom.tidegate.default.limit.a.refused") == 1
         report = tidegate("check", "-", "--json", input=proxy.dump())
         assert [it["code"] for it in report["warnings"] if it["code"].startswith("native")] == []
