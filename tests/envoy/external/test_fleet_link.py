@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import DIRECT, ROOT, Rejected, bucket, by_path, free_port, typed, wait_until
+from harness import NATIVE, DIRECT, ROOT, Rejected, bucket, by_path, free_port, typed, wait_until
 from harness.credentials import Authority
 from harness.fleet import SECRET, Store, environment, new_key, redis_cluster, settings
 from harness.status import STATUS, read_status
@@ -18,6 +18,7 @@ LIMITS = {
 }
 # It must reach Redis as one argument.
 PASSWORD = "pass, word\r\nQUIT $1"
+ENVIRONMENT = "Envoy's environment" if NATIVE else "the VM's environment"
 LOGIN = {"username": "tidegate", "password_env": "PASSWORD"}
 DOCUMENTED = re.search(r"(?m)^ACL SETUSER tidegate on >PASSWORD (.+)$", (ROOT / "docs/fleet.md").read_text())
 RULES = DOCUMENTED[1].split()
@@ -105,6 +106,8 @@ def test_a_password_alone_logs_in_as_the_default_user(envoy, store):
     assert_it_works(envoy)
 
 
+# Only a VM's variables can change in an update.
+@pytest.mark.own_runtime
 @pytest.mark.parametrize("login", [{}, LOGIN])
 def test_a_refused_login_is_explained_and_an_update_mends_it(envoy, store, login):
     namespace = f"refused-{len(login)}"
@@ -150,9 +153,9 @@ def test_a_cluster_that_is_not_redis_is_an_outage(envoy, cluster):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({}, "fleet.secret_env: TIDEGATE_SECRET is not in the VM's environment"),
+        ({}, f"fleet.secret_env: TIDEGATE_SECRET is not in {ENVIRONMENT}"),
         ({"TIDEGATE_SECRET": "short"}, "fleet.secret_env: TIDEGATE_SECRET must hold at least 16 bytes"),
-        ({"TIDEGATE_SECRET": SECRET}, "fleet.password_env: PASSWORD is not in the VM's environment"),
+        ({"TIDEGATE_SECRET": SECRET}, f"fleet.password_env: PASSWORD is not in {ENVIRONMENT}"),
     ],
 )
 def test_a_policy_without_its_secrets_is_refused(envoy, values, message):

@@ -20,6 +20,7 @@ TRAP = re.compile(
 )
 # The VMs of earlier tests stay in memory while their listeners drain.
 MAX_RENEWALS = 15
+STRIP_PREFIX = "envoy.reloadable_features.dynamic_modules_strip_custom_stat_prefix"
 GAUGES = (".waiting", ".in_flight")
 
 
@@ -67,6 +68,10 @@ class Envoy(Client):
         self._version = self._renewals = self._log_start = 0
         by_name = {entry["name"]: entry for entry in [cluster("upstream", upstream.port), *clusters]}
         config = {"admin": {"address": loopback(0)}, "static_resources": {"clusters": [*by_name.values()]}}
+        if NATIVE:
+            config["layered_runtime"] = {
+                "layers": [{"name": "tidegate", "static_layer": {STRIP_PREFIX: True}}]
+            }
         if static:
             built = listener.build(directory / "access.log", 0)
             config["static_resources"]["listeners"] = [{k: v for k, v in built.items() if k != "@type"}]
