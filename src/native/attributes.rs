@@ -15,8 +15,8 @@ pub fn read(filter: Filter, metadata: &Reader, which: Attribute<'_>) -> Option<V
     let unsigned = |id| result(|out| unsafe { (api.http_filter_get_attribute_int)(raw, id, out) });
     let integer = |id| unsigned(id).map(|number: u64| Value::Integer(number.cast_signed()));
     match place(which.steps())? {
-        // SAFETY: the filter is alive, and the text is copied at once.
         Place::Text(id) => {
+            // SAFETY: the filter is alive, and the text is copied at once.
             unsafe { Filter::copied(|out| (api.http_filter_get_attribute_string)(raw, id, out)) }.map(Value::Text)
         }
         // SAFETY: as above.

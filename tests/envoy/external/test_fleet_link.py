@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import NATIVE, DIRECT, ROOT, Rejected, bucket, by_path, free_port, typed, wait_until
+from harness import DIRECT, NATIVE, ROOT, Rejected, bucket, by_path, free_port, typed, wait_until
 from harness.credentials import Authority
 from harness.fleet import SECRET, Store, environment, new_key, redis_cluster, settings
 from harness.status import STATUS, read_status
