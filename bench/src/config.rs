@@ -4,6 +4,7 @@ use crate::variant::{CAPACITY, Filter, KEYS, Variant};
 use serde_json::{Value, json};
 use std::path::Path;
 
+pub const SECRET: &str = "a fleet that lives for one benchmark run";
 const LIBRARY: &str = "dist/libtidegate.so";
 
 /// How one Envoy differs from the usual, which has one worker on the measured core.
@@ -97,7 +98,7 @@ fn filter(variant: &Variant) -> Option<Value> {
 
 /// Each variant has its own `vm_id`, and so its own VM and shared data.
 fn wasm(name: &str, module: &Path, policy: &Value) -> Value {
-    let secret = json!({"TIDEGATE_SECRET": "a fleet that lives for one benchmark run"});
+    let secret = json!({"TIDEGATE_SECRET": SECRET});
     let mut limits = policy["limits"].as_object().into_iter().flat_map(|limits| limits.values());
     let config = json!({"config": {
         "name": name,

@@ -29,7 +29,7 @@ impl Envoy {
         fs::write(file("admin"), "")?;
 
         let mut command = Command::new(&rig.options.envoy);
-        command.args(["--disable-hot-restart", "--log-level", "warn"]);
+        command.env("TIDEGATE_SECRET", config::SECRET).args(["--disable-hot-restart", "--log-level", "warn"]);
         command.args(["--concurrency", &setup.workers.unwrap_or(1).to_string()]);
         command.arg("--config-path").arg(file("json"));
         command.arg("--admin-address-path").arg(file("admin"));

@@ -88,6 +88,14 @@ impl Variant {
         Self::new(name, Filter::Tidegate { module, policy }, job)
     }
 
+    /// The same policy in the native module.
+    pub fn native(self) -> Self {
+        match self.filter {
+            Filter::Tidegate { policy, .. } => Self { filter: Filter::Library(policy), ..self },
+            _ => self,
+        }
+    }
+
     /// One of the variants that several sections share, and that `VARIANTS` can name.
     pub fn named(rig: &Rig, name: &str) -> Result<Self> {
         let ours = |policy, job| Self::tidegate(rig, name, policy, job);

@@ -29,51 +29,62 @@ struct Round {
 }
 
 pub fn run(rig: &Rig) -> Result<()> {
-    let (redis, service) = (Redis::start(rig)?, Service::start()?);
+    let (redis, other_redis, service) = (Redis::start(rig)?, Redis::start(rig)?, Service::start()?);
     let policy = variant::keyed(json!({"bucket": {"capacity": CAPACITY, "every": "1s"}}));
     let variants = [
         Variant::named(rig, "none")?,
         Variant::new("ratelimit", Filter::RateLimit { port: service.port }, Job::Lease),
-        in_fleet(rig, "fleet", policy),
+        in_fleet(rig, "fleet", policy.clone()),
+        in_fleet(rig, "fleet-library", policy).native(),
     ];
     let variants = variants.map(|variant| Variant { callers: 1, ..variant });
-    let [none, theirs, ours] = variants.each_ref().map(slice::from_ref);
+    let [none, theirs, ours, library] = variants.each_ref().map(slice::from_ref);
     let envoys = [
         Envoy::start(rig, "ratelimit-none", none, Setup::default())?,
         Envoy::start(rig, "ratelimit-service", theirs, Setup::default())?,
         redis.proxy(rig, "ratelimit-fleet", ours, None)?,
+        other_redis.proxy(rig, "ratelimit-library", library, None)?,
     ];
-    let servers: [Clock; 3] = [&|| Ok(Duration::ZERO), &|| service.cpu_time(), &|| redis.process.cpu_time()];
+    let servers: [Clock; 4] = [&|| Ok(Duration::ZERO), &|| service.cpu_time(), &|| redis.process.cpu_time(), &|| {
+        other_redis.process.cpu_time()
+    }];
     let count = rig.options.rounds.div_ceil(10);
-    let [none, theirs, ours] = measure(&variants, &envoys, servers, count)?;
+    let [none, theirs, ours, library] = measure(&variants, &envoys, servers, count)?;
 
     let (asked, requests) = (envoys[1].stat("cluster.upstream.ratelimit.ok")?, WARM_UP + count * (BUSY + ALONE));
     ensure!(asked == requests, "the service allowed {asked} of {requests} requests");
-    ensure!(redis.calls()? > 0, "Redis was never called");
+    ensure!(redis.calls()? > 0 && other_redis.calls()? > 0, "Redis was never called");
 
     let added = |rounds: &[Round], at: fn(&Burst) -> f64| {
         median(rounds.iter().zip(&none).map(|(own, base)| at(&own.alone) - at(&base.alone)))
     };
     let columns = ["Variant", "Envoy's CPU", "The service's or Redis's", "Added at p50", "Added at p99"];
     table::start("One hot key: fleet mode, and Envoy's `ratelimit` filter", &columns);
-    for (name, rounds) in [("No filter", &none), ("`ratelimit`, do-nothing service", &theirs), ("Fleet mode", &ours)] {
+    let modules = [("Fleet mode, wasm", &ours), ("Fleet mode, native", &library)];
+    for (name, rounds) in
+        [("No filter", &none), ("`ratelimit`, do-nothing service", &theirs)].into_iter().chain(modules)
+    {
         let cpu = [median(rounds.iter().map(|it| it.envoy)), median(rounds.iter().map(|it| it.server))];
         let figures = cpu.into_iter().chain([added(rounds, |it| it.p50), added(rounds, |it| it.p99)]);
         table::row(&Vec::from_iter([name.into()].into_iter().chain(figures.map(|micros| format!("{micros:.1} µs")))));
     }
     table::end();
 
-    let cpu = Ratio::of(ours.iter().zip(&theirs).map(|(a, b)| (a.envoy + a.server) / (b.envoy + b.server)).collect());
-    let [own, other] = [&ours, &theirs].map(|rounds| added(rounds, |it| it.p50));
-    table::start("Fleet mode against `ratelimit`", &["Measure", "Result", "Target"]);
-    table::row(&["CPU per request, with the server's", &cpu.to_string(), &table::at_most(cpu.median, 0.6, "×")]);
-    table::row(&["Added latency at p50", &format!("{:.2}×", own / other), &table::target("less", own < other)]);
+    let columns = ["Variant", "CPU per request, with the server's", "Target", "Added latency at p50", "Target"];
+    table::start("Fleet mode against `ratelimit`", &columns);
+    for (name, ours) in modules {
+        let cpu =
+            Ratio::of(ours.iter().zip(&theirs).map(|(a, b)| (a.envoy + a.server) / (b.envoy + b.server)).collect());
+        let [own, other] = [ours, &theirs].map(|rounds| added(rounds, |it| it.p50));
+        let (cheap, quick) = (table::at_most(cpu.median, 0.6, "×"), table::target("less", own < other));
+        table::row(&[name, &cpu.to_string(), &cheap, &format!("{:.2}×", own / other), &quick]);
+    }
     table::end();
     println!("The service keeps no count and calls no store, which flatters `ratelimit`.\n");
     Ok(())
 }
 
-fn measure(variants: &[Variant; 3], envoys: &[Envoy; 3], servers: [Clock; 3], count: u64) -> Result<[Vec<Round>; 3]> {
+fn measure(variants: &[Variant; 4], envoys: &[Envoy; 4], servers: [Clock; 4], count: u64) -> Result<[Vec<Round>; 4]> {
     let clocks = |index: usize| anyhow::Ok([envoys[index].process.cpu_time()?, servers[index]()?]);
     let mut lanes = Vec::new();
     for (index, (envoy, variant)) in envoys.iter().zip(variants).enumerate() {
@@ -81,7 +92,7 @@ fn measure(variants: &[Variant; 3], envoys: &[Envoy; 3], servers: [Clock; 3], co
         busy.burst(WARM_UP)?;
         lanes.push((index, busy, Lane::open(envoy, variant, 1)?, clocks(index)?));
     }
-    let (mut rounds, mut random) = (<[Vec<Round>; 3]>::default(), fastrand::Rng::with_seed(1));
+    let (mut rounds, mut random) = (<[Vec<Round>; 4]>::default(), fastrand::Rng::with_seed(1));
     for _ in 0..count {
         random.shuffle(&mut lanes);
         for (index, busy, alone, before) in &mut lanes {
