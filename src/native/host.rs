@@ -12,8 +12,9 @@ use super::filter::Filter;
 use super::home::{Home, Stat};
 use super::mailbox::{self, Mailbox};
 use super::properties::Map;
+use super::shards::Shards;
 use super::timer::{self, Alarm};
-use super::{attributes, metadata, shards};
+use super::{attributes, metadata};
 use crate::classify::attribute::{Attribute, Value};
 use crate::classify::{Attributes, Headers};
 use crate::report::Meter;
@@ -28,6 +29,7 @@ pub struct Host {
     calls: Arc<Calls>,
     mailbox: Arc<Mailbox>,
     alarm: Alarm,
+    shards: Shards,
     last_token: Cell<u32>,
     stats: RefCell<Vec<Stat>>,
     stat_numbers: RefCell<BTreeMap<String, u32>>,
@@ -58,23 +60,23 @@ pub struct Current {
 
 impl Host {
     pub fn new(home: Arc<Home>, calls: Arc<Calls>, mailbox: Arc<Mailbox>, alarm: Alarm) -> Self {
-        let (last_token, stats, stat_numbers, streams) = Default::default();
-        Self { home, calls, mailbox, alarm, last_token, stats, stat_numbers, streams }
+        let (shards, last_token, stats, stat_numbers, streams) = Default::default();
+        Self { home, calls, mailbox, alarm, shards, last_token, stats, stat_numbers, streams }
     }
 }
 
 impl Shared for Host {
     fn get(&self, name: &[u8]) -> Option<(Vec<u8>, u32)> {
         let mut value = Vec::new();
-        shards::get(name, &mut value).map(|version| (value, version))
+        self.shards.get(name, &mut value).map(|version| (value, version))
     }
 
     fn get_into(&self, name: &[u8], value: &mut Vec<u8>) -> Option<u32> {
-        shards::get(name, value)
+        self.shards.get(name, value)
     }
 
     fn swap(&self, name: &[u8], value: &[u8], version: Option<u32>) -> bool {
-        shards::swap(name, value, version)
+        self.shards.swap(name, value, version)
     }
 
     fn bell(&self) -> u32 {
