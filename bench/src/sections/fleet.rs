@@ -226,7 +226,7 @@ impl Redis {
         let mut command = Command::new("redis-server");
         command.args(["--bind", "127.0.0.1", "--port", &port.to_string()]);
         command.args(["--save", "", "--dir"]).arg(&rig.dir);
-        let log = rig.dir.join("redis.log");
+        let log = rig.dir.join(format!("redis-{port}.log"));
         let mut process = Process::spawn(&mut command, &rig.cores.load, log.clone())?;
         process.wait_for(|| {
             let log = std::fs::read_to_string(&log).ok()?;
