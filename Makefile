@@ -72,6 +72,7 @@ test-all: test test-scale test-wasm test-redis test-external test-native test-ol
 
 # What fits in half an hour on two cores.
 test-ci: NATIVE_EXTERNAL = $(addprefix $(EXTERNAL)/test_,events.py fleet.py paid_plans.py)
+test-ci: EXTERNAL_ARGS = -k 'not (valkey and (events_faults or events_bounds))'
 test-ci: OLD_ENVOY_TESTS = $(addprefix tests/envoy/test_,buckets.py cost.py keys.py replies.py) $(EXTERNAL)/test_events_rendered.py
 test-ci: test test-redis test-external test-native test-old-envoy test-soak ## The part of test-all that .ci/run makes
 
@@ -86,7 +87,7 @@ test-redis:
 	cargo test --workspace --features native --test redis -- --ignored
 
 test-external: build $(TEST_LIBRARY) $(ENVOY) $(OLD_ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed
-	$(PYTEST) $(EXTERNAL)
+	$(PYTEST) $(EXTERNAL) $(EXTERNAL_ARGS)
 
 test-native: build $(ENVOY) $(VENV)/dev.installed $(VENV)/clients.installed ## Run the real-Envoy tests and a short soak on the native module
 	TIDEGATE_RUNTIME=native $(PYTEST) -m 'not own_runtime' $(wildcard tests/envoy/test_*.py) $(NATIVE_EXTERNAL)

@@ -303,7 +303,7 @@ impl Options {
             warnings.extend((!is_named).then(|| UNNAMED_IMAGE.into()));
             let image = if is_named { self.image().into() } else { format!("{PLACEHOLDER_IMAGE}-native") };
             let (secret, pull_secret) = (self.secret.as_ref().unwrap_or(&self.name), self.pull_secret.as_deref());
-            return Ok(("prepare.yaml", context! { secret, image, pull_secret, ..self.names() }));
+            return Ok(("prepare.yaml", context! { secret, image, pull_secret, proxy => (), ..self.names() }));
         }
         ensure!(
             !defers || !self.listener.is_empty(),

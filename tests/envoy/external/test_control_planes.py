@@ -255,9 +255,10 @@ def test_relabelling_gives_untagged_stats_the_names_that_the_rules_read(
         (tmp_path / "config.yaml").write_text(json.dumps({"scrape_configs": [job]}))
         with serving("prometheus", free_port(), tmp_path, "--config.file=config.yaml") as prometheus:
             query = "/api/v1/query?" + urlencode({"query": '{__name__=~"tidegate_.*"}'})
-            series = wait_until(
-                lambda: prometheus.request(query).json()["data"]["result"], "a scrape", timeout=60
-            )
+            # A query can come while the first scrape is being stored.
+            second = "/api/v1/query?" + urlencode({"query": "count_over_time(up[1m]) > 1"})
+            wait_until(lambda: prometheus.request(second).json()["data"]["result"], "two scrapes", timeout=60)
+            series = prometheus.request(query).json()["data"]["result"]
         stats = proxy.admin.request("/stats").body.decode()
     found = {}
     for it in series:

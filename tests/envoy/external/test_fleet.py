@@ -348,9 +348,14 @@ def test_every_key_expires_has_a_version_and_holds_nothing_of_a_client(fleet, st
 
 
 def test_a_value_that_is_not_ours_counts_as_missing(fleet, store):
-    key, before = new_key(), set(store.client.keys())
-    assert fleet[0].request("/twelve", key).remaining == 11
-    (name,) = set(store.client.keys("*:" + "?" * 32)) - before
+    def key_and_its_name():
+        """Earlier tests' usage may still be on its way to the store."""
+        key, before = new_key(), set(store.client.keys())
+        assert fleet[0].request("/twelve", key).remaining == 11
+        names = set(store.client.keys("*:" + "?" * 32)) - before
+        return len(names) == 1 and (key, names.pop())
+
+    key, name = wait_until(key_and_its_name, "one new key")
     for write in [store.client.set, store.client.rpush]:
         store.client.delete(name)
         write(name, b"\xff" * 24)
