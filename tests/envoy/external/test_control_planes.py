@@ -253,12 +253,13 @@ def test_relabelling_gives_untagged_stats_the_names_that_the_rules_read(
         job |= {"job_name": "envoy", "metrics_path": "/stats/prometheus", "scrape_interval": "1s"}
         job["static_configs"] = [{"targets": [f"127.0.0.1:{proxy.admin.port}"]}]
         (tmp_path / "config.yaml").write_text(json.dumps({"scrape_configs": [job]}))
-        with serving("prometheus", free_port(), tmp_path, "--config.file=config.yaml") as prometheus:
+        # Debian's build would otherwise keep its series in a system folder, and answer with an earlier run's.
+        options = ["--config.file=config.yaml", "--storage.tsdb.path=data"]
+        with serving("prometheus", free_port(), tmp_path, *options) as prometheus:
             query = "/api/v1/query?" + urlencode({"query": '{__name__=~"tidegate_.*"}'})
-            # A query can come while the first scrape is being stored.
-            second = "/api/v1/query?" + urlencode({"query": "count_over_time(up[1m]) > 1"})
-            wait_until(lambda: prometheus.request(second).json()["data"]["result"], "two scrapes", timeout=60)
-            series = prometheus.request(query).json()["data"]["result"]
+            series = wait_until(
+                lambda: prometheus.request(query).json()["data"]["result"], "a scrape", timeout=60
+            )
         stats = proxy.admin.request("/stats").body.decode()
     found = {}
     for it in series:
