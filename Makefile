@@ -71,8 +71,8 @@ test-envoy: build $(ENVOY) $(VENV)/dev.installed ## Run only the real-Envoy test
 test-all: test test-scale test-wasm test-redis test-external test-native test-old-envoy test-soak ## Add wasm32 under Node, real clients, Redis, containers, the native module, a short soak and the oldest Envoy
 
 # What fits in half an hour on two cores.
-test-ci: NATIVE_EXTERNAL = $(addprefix $(EXTERNAL)/test_,events.py fleet.py paid_plans.py)
-test-ci: EXTERNAL_ARGS = -k 'not (valkey and (events_faults or events_bounds))'
+test-ci: NATIVE_EXTERNAL = $(addprefix $(EXTERNAL)/test_,events.py paid_plans.py)
+test-ci: EXTERNAL_ARGS = -k 'not (valkey and (events_faults or events_bounds)) and not an_outage_under_load and not a_job_larger'
 test-ci: OLD_ENVOY_TESTS = $(addprefix tests/envoy/test_,buckets.py cost.py keys.py replies.py) $(EXTERNAL)/test_events_rendered.py
 test-ci: test test-redis test-external test-native test-old-envoy test-soak ## The part of test-all that .ci/run makes
 
