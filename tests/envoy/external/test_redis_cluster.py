@@ -261,7 +261,10 @@ def wait_for_cause(proxy, words):
     def health():
         return proxy.request("/.tidegate/status.json", OPERATOR).json()["fleet"]
 
-    wait_until(lambda: health()["state"] == "down" and words in health()["error"], lambda: str(health()))
+    def is_named(seen):
+        return seen["state"] == "down" and words in seen["error"]
+
+    wait_until(lambda: is_named(health()), lambda: str(health()))
     wait_until(lambda: words in proxy.log(), proxy.log)
 
 
