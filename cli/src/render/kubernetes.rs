@@ -13,7 +13,6 @@ use crate::needs;
 
 const PLACEHOLDER_IMAGE: &str = concat!("REGISTRY/tidegate:", env!("CARGO_PKG_VERSION"));
 const UNNAMED_IMAGE: &str = "the image is a placeholder; name yours with --image";
-const SELECTOR_UNUSED: &str = "--selector is for Istio; this attaches to the Gateway that --gateway names";
 
 #[derive(clap::Args)]
 #[group(id = "kubernetes")]
@@ -240,91 +239,70 @@ impl Options {
         if is_whole { given.into() } else { format!("{}/{}/{given}", self.namespace, self.gateway) }
     }
 
+    /// Puts the native module in the pod of an Envoy Gateway's proxy, with any variables.
+    fn native_preparation(&self, warnings: &mut Vec<String>) -> Manifest {
+        let is_named = self.image != PLACEHOLDER_IMAGE;
+        warnings.extend((!is_named).then(|| UNNAMED_IMAGE.into()));
+        let image = if is_named { self.image().into() } else { format!("{PLACEHOLDER_IMAGE}-native") };
+        let (secret, pull_secret) = (self.secret.as_ref().unwrap_or(&self.name), self.pull_secret.as_deref());
+        ("prepare.yaml", context! { secret, image, pull_secret, proxy => (), ..self.names() })
+    }
+
     pub fn envoy_gateway(
         &self,
         servers: &servers::Options,
-        policy: &Policy,
-        tree: &Node,
+        (policy, tree): (&Policy, &Node),
+        is_native: bool,
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<Manifest> {
         ensure!(self.waypoint.is_none(), "--waypoint is for Istio; name the Gateway with --gateway");
-        if self.prepare {
-            return self.preparation(policy, None);
+        if is_native {
+            ensure!(
+                self.on_failure.is_none(),
+                "--on-failure is for the wasm module; the native one always starts afresh"
+            );
+            ensure!(
+                properties::copied_namespaces(policy).is_empty(),
+                "the native module reads claims and nested metadata only from a copy, which Envoy Gateway cannot make; \
+                 have the SecurityPolicy's claimToHeaders put them in headers, or use the wasm module"
+            );
         }
+        if self.prepare {
+            return if is_native { Ok(self.native_preparation(warnings)) } else { self.preparation(policy, None) };
+        }
+        let (filter, for_events) =
+            if is_native { ("dynamic_modules", "larger buffers") } else { ("wasm", "allow_on_headers_stop_iteration") };
         let defers = needs::largest_event(policy).is_some();
         if self.listener.is_empty() {
             let remedy = "which only a patch can set; name each of the Gateway's listeners with --listener";
-            ensure!(!defers, "`defer` needs allow_on_headers_stop_iteration, {remedy}");
+            ensure!(!defers, "`defer` needs {for_events}, {remedy}");
             ensure!(self.on_failure != Some(Failure::Reload), "--on-failure reload needs failure_policy, {remedy}");
         }
         let common = self.context(servers, policy, warnings);
+        // Only what --prepare writes names the native module's image.
+        warnings.retain(|warning| !(is_native && warning == UNNAMED_IMAGE));
+        let reloads = !is_native && self.on_failure.is_none_or(|it| it == Failure::Reload);
+        let unauthorized = format!(
+            "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; \
+             if you use it, put envoy.filters.http.{filter} after envoy.filters.http.rbac in the EnvoyProxy's filterOrder"
+        );
         let conditions = [
-            (!self.selector.is_empty(), SELECTOR_UNUSED),
+            (is_native, "the proxy must have the module first; --prepare writes what sets that up"),
+            (!self.selector.is_empty(), "--selector is for Istio; this attaches to the Gateway that --gateway names"),
             (
                 lacks_metadata_key(policy, tree),
                 "set the policy's `jwt: {metadata_key: [NAME]}` to the names of the SecurityPolicy's JWT providers",
             ),
             (
-                self.listener.is_empty() && self.on_failure.is_none(),
+                reloads && self.listener.is_empty(),
                 "a worker whose VM traps would answer 503 until the pod restarts; \
                  name the Gateway's listeners with --listener, and it starts a new VM",
             ),
-            (
-                defers,
-                "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; \
-                 if you use it, put envoy.filters.http.wasm after envoy.filters.http.rbac in the EnvoyProxy's filterOrder",
-            ),
+            (defers, &unauthorized),
         ];
         warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
-        let is_patched = defers || self.on_failure.is_none_or(|it| it == Failure::Reload);
-        let listeners = self.listener.iter().filter(|_| is_patched).map(|name| self.listener_name(name));
+        let listeners = self.listener.iter().filter(|_| defers || reloads).map(|name| self.listener_name(name));
         let own = context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common };
         Ok(("envoy-gateway.yaml", own))
-    }
-
-    /// For Envoy Gateway with the native module, which `--prepare` puts in the proxy's pod.
-    pub fn native_gateway(
-        &self,
-        servers: &servers::Options,
-        policy: &Policy,
-        tree: &Node,
-        warnings: &mut Vec<String>,
-    ) -> anyhow::Result<Manifest> {
-        ensure!(self.waypoint.is_none(), "--waypoint is for Istio; name the Gateway with --gateway");
-        ensure!(self.on_failure.is_none(), "--on-failure is for the wasm module; the native one always starts afresh");
-        ensure!(
-            properties::copied_namespaces(policy).is_empty(),
-            "the native module reads claims and nested metadata only from a copy, which Envoy Gateway cannot make; \
-             have the SecurityPolicy's claimToHeaders put them in headers, or use the wasm module"
-        );
-        let defers = needs::largest_event(policy).is_some();
-        if self.prepare {
-            let is_named = self.image != PLACEHOLDER_IMAGE;
-            warnings.extend((!is_named).then(|| UNNAMED_IMAGE.into()));
-            let image = if is_named { self.image().into() } else { format!("{PLACEHOLDER_IMAGE}-native") };
-            let (secret, pull_secret) = (self.secret.as_ref().unwrap_or(&self.name), self.pull_secret.as_deref());
-            return Ok(("prepare.yaml", context! { secret, image, pull_secret, proxy => (), ..self.names() }));
-        }
-        ensure!(
-            !defers || !self.listener.is_empty(),
-            "`defer` needs larger buffers, which only a patch can set; name each of the Gateway's listeners with --listener"
-        );
-        let common = self.context(servers, policy, warnings);
-        warnings.retain(|warning| warning != UNNAMED_IMAGE);
-        let conditions = [
-            (true, "the proxy must have the module first; --prepare writes what sets that up"),
-            (!self.selector.is_empty(), SELECTOR_UNUSED),
-            (
-                defers,
-                "a SecurityPolicy's `authorization` comes after this filter, so stored events skip it; if you use it, \
-                 put envoy.filters.http.dynamic_modules after envoy.filters.http.rbac in the EnvoyProxy's filterOrder",
-            ),
-        ];
-        warnings.extend(conditions.into_iter().filter(|(holds, _)| *holds).map(|(_, warning)| warning.into()));
-        let listeners = self.listener.iter().filter(|_| defers).map(|name| self.listener_name(name));
-        Ok((
-            "envoy-gateway.yaml",
-            context! { listeners => Value::from_iter(listeners), policy => exact(tree), ..common },
-        ))
     }
 }

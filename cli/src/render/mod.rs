@@ -76,11 +76,10 @@ pub fn run(options: &Options) -> anyhow::Result<Report> {
             ("envoy.yaml", context! { own_text, ..options.envoy.context(servers, &policy, is_native, &mut warnings) })
         }
         Target::Istio if is_native => bail!("--runtime native is for envoy and envoy-gateway"),
-        Target::EnvoyGateway if is_native => {
-            options.kubernetes.native_gateway(servers, &policy, &tree, &mut warnings)?
-        }
         Target::Istio => options.kubernetes.istio(servers, &policy, &tree, &mut warnings)?,
-        Target::EnvoyGateway => options.kubernetes.envoy_gateway(servers, &policy, &tree, &mut warnings)?,
+        Target::EnvoyGateway => {
+            options.kubernetes.envoy_gateway(servers, (&policy, &tree), is_native, &mut warnings)?
+        }
     };
     let common = context! {
         is_native,
