@@ -32,6 +32,15 @@ impl Claim {
         Self { given, shadow: limit.shadows(key), ..Self::of_key(index, key) }
     }
 
+    /// The same as dropping it, with no call or copy if it holds nothing.
+    #[inline(always)]
+    pub fn discard(self) {
+        let held = (self.shown, self.given);
+        if matches!(held, (None, None)) {
+            std::mem::forget(held);
+        }
+    }
+
     /// What the request costs until it is measured, if the limit's own estimate is `usual`.
     #[inline(always)]
     pub fn estimate(&self, usual: Amount) -> Amount {

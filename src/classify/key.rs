@@ -28,12 +28,12 @@ pub(super) struct Ambiguous<'a>(pub &'a Source);
 
 /// What one part of a key comes to.
 enum Part<'r> {
-    Missing,
     Address(IpAddr),
-    /// The first of these.
-    Text(Values<'r>),
-    /// An array claim is one key, whatever its order.
-    Array(Values<'r>),
+    /// The first of the values, if there is one. An array claim is one key, whatever its order.
+    Text {
+        values: Values<'r>,
+        is_array: bool,
+    },
 }
 
 #[inline(always)]
@@ -81,24 +81,24 @@ impl<'r> Part<'r> {
             } else {
                 request.values_inline(source, template)
             };
-            let part = match source {
+            let is_array = match source {
                 _ if values.bytes() == 0 => continue,
                 Source::Header(_) | Source::Query(_) | Source::Credential if values.differ() => {
                     return Err(Ambiguous(source));
                 }
-                Source::Jwt(_) | Source::Property(_) | Source::Peer | Source::Route => Self::Array(values),
+                Source::Jwt(_) | Source::Property(_) | Source::Peer | Source::Route => true,
                 // Browsers do send two cookies of one name, the more specific first.
-                _ => Self::Text(values),
+                _ => false,
             };
-            return Ok((tag, part));
+            return Ok((tag, Self::Text { values, is_array }));
         }
-        Ok((MISSING, Self::Missing))
+        Ok((MISSING, Self::Text { values: Values::Sent(b""), is_array: false }))
     }
 
     #[inline(always)]
     fn hash(&self, tag: u8, request: &Request<'_>, digest: &mut Digest) {
         match self {
-            Self::Text(values) | Self::Array(values) if request.is_dear_to_hash(values.bytes()) => {
+            Self::Text { values, .. } if request.is_dear_to_hash(values.bytes()) => {
                 request.hash_once(digest, tag, values, &|digest| self.add_to(digest, tag));
             }
             _ => self.add_to(digest, tag),
@@ -108,11 +108,10 @@ impl<'r> Part<'r> {
     #[inline(always)]
     fn add_to(&self, digest: &mut Digest, tag: u8) {
         let bytes: &[u8] = match self {
-            Self::Missing => b"",
             Self::Address(IpAddr::V4(address)) => &address.octets(),
             Self::Address(IpAddr::V6(address)) => &address.octets(),
-            Self::Text(values) => values.first().unwrap_or_default(),
-            Self::Array(values) => return add_elements(digest, tag, values),
+            Self::Text { values, is_array: false } => values.first().unwrap_or_default(),
+            Self::Text { values, .. } => return add_elements(digest, tag, values),
         };
         digest.part(tag, bytes);
     }
@@ -120,11 +119,10 @@ impl<'r> Part<'r> {
     #[cold]
     fn show(&self, limit: &Limit, shown: &mut Vec<String>) {
         match self {
-            Self::Missing => shown.push("(missing)".into()),
             Self::Address(IpAddr::V4(address)) => shown.push(address.to_string()),
             Self::Address(IpAddr::V6(network)) => shown.push(format!("{network}/{}", limit.ipv6_prefix)),
-            Self::Text(values) => shown.extend(values.first().map(one_line)),
-            Self::Array(values) => {
+            Self::Text { values, is_array: false } => shown.push(values.first().map_or("(missing)".into(), one_line)),
+            Self::Text { values, .. } => {
                 shown.extend(values.sorted().take(SHOWN_VALUES.saturating_sub(shown.len())).map(one_line))
             }
         }

@@ -25,6 +25,7 @@ const GLANCE: usize = 64;
 const HASHED_FREELY: usize = 4 << 10;
 
 /// The first value of a header.
+#[inline(always)]
 pub fn header<'a>(headers: Headers<'a>, name: &str) -> Option<&'a [u8]> {
     headers.iter().find(|(own, _)| same(own, name.as_bytes())).map(|(_, value)| *value)
 }
@@ -84,19 +85,22 @@ impl<'a> Request<'a> {
         self.policy
     }
 
-    /// The same as dropping it, with no call if it holds nothing.
+    /// The same as dropping it, with no call or copy if it holds nothing.
     #[inline(always)]
     pub fn discard(self) {
-        if self.path.get().is_none() && self.kept.get().is_none() {
-            std::mem::forget(self);
+        let held = (self.path, self.kept);
+        if held.0.get().is_none() && held.1.get().is_none() {
+            std::mem::forget(held);
         }
     }
 
     /// The first value of a header.
     #[inline(never)]
     pub fn header(&self, name: &str) -> Option<&'a [u8]> {
-        let lines = self.lines(name);
-        (lines.count > 0).then_some(lines.first)
+        if self.headers.len() > GLANCE {
+            return self.every_line(name).first().map(|line| line.value);
+        }
+        header(self.headers, name)
     }
 
     #[inline(always)]

@@ -64,11 +64,16 @@ impl Engine {
     fn pay(&mut self, ticket: &mut Ticket) -> Step {
         self.charge_all(ticket, Turn::Together)?;
         if self.has_shadows {
-            let _ = self.charge_all(ticket, Turn::Shadow);
+            self.charge_shadows(ticket);
         }
         let due = if ticket.visitor.line().is_some() { self.longest(ticket).map(|charge| charge.due) } else { None };
         ticket.progress = Progress::Paid { delay: due.map_or(Span::ZERO, |due| due - ticket.decided.steady) };
         if due.is_some() { self.sit_out(ticket) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn charge_shadows(&mut self, ticket: &mut Ticket) {
+        let _ = self.charge_all(ticket, Turn::Shadow);
     }
 
     /// Tells bans of the refusals that count, and lists of where each key stands.
@@ -168,6 +173,7 @@ impl Engine {
     }
 
     /// Charges the limits of one turn that have not been charged yet.
+    #[inline(always)]
     fn charge_all(&mut self, ticket: &mut Ticket, turn: Turn) -> Step {
         let (mut unplanned, mut losses) = (0..ticket.charges.len(), (0, 0));
         // A lost race can turn a request that had no wait into one that has, or that must ask.
@@ -215,7 +221,11 @@ impl Engine {
         }
         // A plan that is made again outranks all that are left.
         if self.plans.len() > earlier + 1 {
-            sort(&mut self.plans);
+            // Rules tend to name the narrowest limit first.
+            self.plans.reverse();
+            if !self.plans.is_sorted() {
+                sort(&mut self.plans);
+            }
         }
     }
 

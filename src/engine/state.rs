@@ -121,7 +121,9 @@ impl Engine {
     #[inline(always)]
     pub fn issue(&self, ticket: &mut Ticket, visitor: Visitor, claims: &mut Vec<Claim>) {
         // Popping needs no call, as `clear` and `drain` would.
-        while ticket.charges.pop().is_some() {}
+        while let Some(earlier) = ticket.charges.pop() {
+            earlier.claim.discard();
+        }
         claims.reverse();
         while let Some(claim) = claims.pop() {
             ticket.charges.push(self.unpaid(claim));

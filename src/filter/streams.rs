@@ -169,7 +169,9 @@ extern "C" fn quick_on_delete(id: u32) {
 
 #[inline(always)]
 fn end(worker: Handle, id: u32) {
-    worker.with(|worker| worker.on_done(&Current(id)));
+    if let Ok(mut worker) = worker.0.try_borrow_mut() {
+        worker.on_done(&Current(id));
+    }
 }
 
 /// Hides which function is called, or it would be inlined among the lines that every request runs.

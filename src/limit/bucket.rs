@@ -182,7 +182,7 @@ impl Level {
 
     /// A bucket with no capacity is never ready. A plan may change, so its clients are told to try a period later.
     #[inline(never)]
-    fn after_waiting(&self, bucket: &Bucket, now: Now, cost: Amount) -> Time {
+    fn after_waiting(self, bucket: &Bucket, now: Now, cost: Amount) -> Time {
         match bucket.capacity - cost {
             _ if bucket.capacity == Amount::ZERO => now.steady + bucket.max_wait + bucket.every,
             most if self.spent <= most => now.steady,
@@ -217,8 +217,8 @@ impl Level {
     /// Whether these numbers alone bring the tokens within `max_wait`. A reservation times the record anew, so one
     /// that waited for `full_by` would make what a larger plan spent into a debt of the smaller.
     #[inline(never)]
-    fn can_wait(&self, bucket: &Bucket, now: Now, cost: Amount) -> bool {
-        let untimed = Self { tokens: Tokens { full_by: Time::NEVER, ..self.tokens }, ..*self };
+    fn can_wait(self, bucket: &Bucket, now: Now, cost: Amount) -> bool {
+        let untimed = Self { tokens: Tokens { full_by: Time::NEVER, ..self.tokens }, ..self };
         untimed.ready_at(bucket, now, cost) - now.steady <= bucket.max_wait
     }
 }

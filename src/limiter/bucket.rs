@@ -25,11 +25,12 @@ impl Limiter for Buckets {
         let before = stored.level_inline(bucket, now);
         let (ready, after) = before.take(bucket, now, charge.cost);
         decide(charge, ready, after.is_some(), now);
-        charge.standing = Some(standing(bucket, &after.unwrap_or(before), charge.cost, now));
-        let Some(Level { tokens, .. }) = after else {
+        let Some(after @ Level { tokens, .. }) = after else {
+            stand(charge, bucket, &before, now);
             self.table.note_refusal(slot);
             return Plan::Done;
         };
+        charge.standing = Some(standing(bucket, &after, charge.cost, now));
         let placed = self.table.stage(slot, &tokens, &|it| it.wear(&self.numbers.strictest, now));
         charge.receipt = Receipt { placed, ..tokens.into() };
         Plan::Write

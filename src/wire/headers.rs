@@ -80,18 +80,24 @@ pub(super) fn retry_after(policy: &Policy, ticket: &Ticket, now: Time) -> Option
 /// The limit with the fewest requests left; of two alike, the one that takes longer to allow more.
 #[inline(always)]
 fn tightest<'a>(shown: impl Iterator<Item = Shown<'a>>) -> Option<Shown<'a>> {
-    let rank = |Shown { limit, charge, standing }: &Shown<'_>| {
+    let mut best: Option<Shown<'a>> = None;
+    for other in shown {
+        best = match best {
+            Some(best) if !is_tighter(other, best) => Some(best),
+            _ => Some(other),
+        };
+    }
+    best
+}
+
+#[inline(never)]
+fn is_tighter<'a>(one: Shown<'a>, other: Shown<'a>) -> bool {
+    let rank = |Shown { limit, charge, standing }| {
         let each = charge.claim.estimate(limit.cost.estimate);
         let each = if each == Amount::ZERO { Amount::ONE } else { each };
         (charge.outcome != Outcome::Refused, standing.remaining.0 / each.0, Reverse(standing.next_at))
     };
-    let mut best: Option<Shown<'a>> = None;
-    for other in shown {
-        if best.is_none_or(|best| rank(&other) < rank(&best)) {
-            best = Some(other);
-        }
-    }
-    best
+    rank(one) < rank(other)
 }
 
 /// A number in decimal, at the end of `buffer`.

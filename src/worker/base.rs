@@ -135,6 +135,11 @@ impl<R: Runtime> Worker<R> {
 
     /// Ends every event. Setting the timer restarts it, so it is only ever brought forward here.
     pub(super) fn conclude(&mut self) {
+        self.conclude_inline();
+    }
+
+    #[inline(always)]
+    pub(super) fn conclude_inline(&mut self) {
         if let Some(notes) = self.store.take_notes() {
             self.reporter.note(notes);
         }

@@ -11,6 +11,8 @@ use crate::wire::{Caller, Measurement, Unkept};
 pub(super) struct Life {
     pub ticket: Ticket,
     pub phase: Phase,
+    /// Once it is answered: the charges, by index, that are settled when the response ends.
+    pub measuring: Vec<(usize, Measurement)>,
     /// The last rule that matched, if a shadow rule would have denied the request.
     pub shadow_denied: Option<usize>,
     pub contact: Option<Box<str>>,
@@ -20,10 +22,13 @@ pub(super) struct Life {
     pub event: Option<Box<Event>>,
 }
 
-#[derive(Default)]
+/// It owns nothing, so to change it takes no call.
+#[derive(Clone, Copy, Default)]
 pub(super) enum Phase {
     /// Request headers cannot be read later, so this keeps what a refusal needs of them.
-    Waiting { caller: Caller },
+    Waiting {
+        caller: Caller,
+    },
     /// Its limits have admitted it, and it is held as an event.
     Kept,
     /// It is for the status page, which has had to ask the store.
@@ -32,8 +37,7 @@ pub(super) enum Phase {
     Looking(Question),
     #[default]
     Sent,
-    /// With the charges, by index, that are settled when the response ends.
-    Answered { measuring: Vec<(usize, Measurement)> },
+    Answered,
 }
 
 /// The gauges that count the request.

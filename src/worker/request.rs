@@ -71,7 +71,7 @@ impl<R: Runtime> Worker<R> {
         }
         let caller = if verdict == Verdict::Go { Caller::Http } else { Caller::of(request) };
         let flow = self.act(stream, life, verdict, caller);
-        self.conclude();
+        self.conclude_inline();
         flow
     }
 

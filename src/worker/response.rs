@@ -36,7 +36,7 @@ impl<R: Runtime> Worker<R> {
     #[inline(always)]
     pub fn on_response(&mut self, stream: &R::Stream) -> Flow {
         match self.lives.remove(stream.id()) {
-            Some(mut life) if matches!(life.phase, Phase::Sent | Phase::Answered { .. }) => {
+            Some(mut life) if matches!(life.phase, Phase::Sent | Phase::Answered) => {
                 self.respond(stream, &mut life);
                 if life.event.is_some() {
                     let now = self.now();
@@ -57,7 +57,7 @@ impl<R: Runtime> Worker<R> {
 
     #[inline(always)]
     fn respond(&mut self, stream: &R::Stream, life: &mut Life) {
-        life.phase = Phase::Answered { measuring: Vec::new() };
+        life.phase = Phase::Answered;
         // The clock costs a host call.
         let needs_clock = self.reads_responses || wire::counts_from_now(&self.policy, &life.ticket);
         let now = if needs_clock { self.now() } else { life.ticket.decided };
@@ -70,7 +70,7 @@ impl<R: Runtime> Worker<R> {
     #[inline(never)]
     fn read_response(&mut self, stream: &R::Stream, life: &mut Life, now: Now) {
         let (policy, upstream_time) = (self.policy.clone(), now.steady - life.ticket.decided.steady);
-        let Phase::Answered { measuring } = &mut life.phase else { return };
+        while life.measuring.pop().is_some() {}
         for (index, charge) in life.ticket.charges.iter_mut().enumerate() {
             let Some(limit) = policy.limits.get(charge.claim.limit) else { continue };
             self.read_signals(stream, limit, charge, life.contact.as_deref(), now);
@@ -87,7 +87,7 @@ impl<R: Runtime> Worker<R> {
                 measurement.upstream_time = Some(worked(charge, upstream_time, life.earlier_legs));
                 read_properties(stream, limit, &mut measurement);
                 charge.so_far = Some(measurement.total(&limit.cost, charge.cost, charge.claim.weight));
-                measuring.push((index, measurement));
+                life.measuring.push((index, measurement));
             } else {
                 self.settle(limit, charge, &measurement, now);
             }
@@ -95,7 +95,7 @@ impl<R: Runtime> Worker<R> {
         if self.has_state(life) {
             self.record_cost(stream, life);
         }
-        self.conclude();
+        self.conclude_inline();
     }
 
     #[inline(always)]
@@ -112,8 +112,8 @@ impl<R: Runtime> Worker<R> {
             return;
         }
         let Some(mut life) = self.lives.remove(stream.id()) else { return };
-        if let Phase::Answered { measuring } = &mut life.phase {
-            for (index, measurement) in measuring {
+        if let Phase::Answered = life.phase {
+            for (index, measurement) in &mut life.measuring {
                 let limit =
                     life.ticket.charges.get(*index).and_then(|charge| self.policy.limits.get(charge.claim.limit));
                 limit.into_iter().for_each(|limit| read_properties(stream, limit, measurement));
@@ -132,7 +132,7 @@ impl<R: Runtime> Worker<R> {
         let is_held = |charge: &Charge| matches!(charge.stake, Stake::InFlight | Stake::Probe);
         match &life.phase {
             Phase::Waiting { .. } | Phase::Kept | Phase::Inquiring(_) | Phase::Looking(_) => self.abandon(life),
-            Phase::Answered { measuring } if measuring.is_empty() && !life.ticket.charges.iter().any(is_held) => {
+            Phase::Answered if life.measuring.is_empty() && !life.ticket.charges.iter().any(is_held) => {
                 self.retire(life)
             }
             _ => self.wind_up(stream, life),
@@ -166,8 +166,8 @@ impl<R: Runtime> Worker<R> {
     fn wind_up(&mut self, stream: &R::Stream, mut life: Box<Life>) {
         let (policy, now) = (self.policy.clone(), self.now());
         let upstream_time = now.steady - life.ticket.decided.steady;
-        let measuring = match &mut life.phase {
-            Phase::Answered { measuring } => std::mem::take(measuring),
+        let measuring = match life.phase {
+            Phase::Answered => std::mem::take(&mut life.measuring),
             _ => (0..life.ticket.charges.len()).map(|index| (index, Measurement::default())).collect(),
         };
         let mut is_settled = false;
