@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         None if folder.is_none() && env::var("PROFILE")? == "debug" => Vec::new(),
         None => {
             let (library, sources) =
-                (target_library()?, ["src", "Cargo.toml", "Cargo.lock", "scripts/build-module.sh"]);
+                (target_library()?, ["src", "tune", "Cargo.toml", "Cargo.lock", "scripts/build-module.sh"]);
             sources.map(|it| root.join(it)).iter().chain([&library]).for_each(|it| watch(it));
             if library.is_dir() {
                 // The cargo that runs this holds the lock on its own folder.
@@ -53,19 +53,14 @@ fn target_library() -> Result<PathBuf, Box<dyn Error>> {
 }
 
 fn build(root: &Path, out: &Path, folder: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
-    let linked = out.join("linked.wasm");
+    let built = out.join("built.wasm");
     let mut script = Command::new(root.join("scripts/build-module.sh"));
     // These are meant for the command's own machine, or for clippy.
     for name in ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER"] {
         script.env_remove(name);
     }
-    // The script's last step is done below, so that installing needs no Python.
-    if !script.arg(&linked).env("CARGO_TARGET_DIR", folder).env("PYTHON", "true").status()?.success() {
+    if !script.arg(&built).env("CARGO_TARGET_DIR", folder).status()?.success() {
         return Err("scripts/build-module.sh failed".into());
     }
-    let (mut module, linked_prefix, prefix) = (fs::read(linked)?, b"quick_on_", b"proxy_on_");
-    while let Some(at) = module.windows(prefix.len()).position(|bytes| bytes == linked_prefix) {
-        module[at..at + prefix.len()].copy_from_slice(prefix);
-    }
-    Ok(module)
+    Ok(fs::read(built)?)
 }

@@ -3,7 +3,7 @@
 #
 # The SDK exports every callback, and Envoy makes each one that is exported, including one for
 # every chunk of every response. So the crate is built as a static library, and linked here with only
-# the callbacks that src/filter uses.
+# the callbacks that src/filter uses. Then tune/ gives them their names, and adds branch hints.
 set -euo pipefail
 
 out=$1
@@ -16,8 +16,17 @@ exports=(
   quick_on_request_headers quick_on_request_body quick_on_request_trailers quick_on_response_headers quick_on_response_trailers
 )
 
-cargo rustc --manifest-path "$root/Cargo.toml" --target-dir "${CARGO_TARGET_DIR:-$root/target}" --locked \
-  --package tidegate --lib --release --target "$target" --features "$features" --crate-type staticlib
+folder=${CARGO_TARGET_DIR:-$root/target}
+options=(--manifest-path "$root/Cargo.toml" --target-dir "$folder" --locked)
+
+# The library's build ends on one core, so the tool is built beside it.
+cargo build "${options[@]}" --quiet --profile tune --package tidegate-tune &
+tool=$!
+trap wait EXIT
+
+# No table can be 101% full, so there are no jump tables: only a branch with two sides can have a hint.
+cargo rustc "${options[@]}" --package tidegate --lib --release --target "$target" --features "$features" \
+  --crate-type staticlib -- -C llvm-args=-jump-table-density=101 -C llvm-args=-optsize-jump-table-density=101
 
 # KEEP_NAMES=1 keeps function names, for a profiler.
 strip=--strip-all
@@ -26,10 +35,7 @@ strip=--strip-all
 mkdir -p "$(dirname "$out")"
 "$(rustc --print target-libdir)/../bin/rust-lld" -flavor wasm --no-entry --stack-first -z stack-size=1048576 \
   --gc-sections --compress-relocations "$strip" "${exports[@]/#/--export=}" \
-  "${CARGO_TARGET_DIR:-$root/target}/$target/release/libtidegate.a" -o "$out"
+  "$folder/$target/release/libtidegate.a" -o "$out"
 
-# Our own callbacks take the names that the SDK's had; see src/filter/streams.rs. The linker cannot rename an export.
-"${PYTHON:-python3}" -c '
-import pathlib, sys
-module = pathlib.Path(sys.argv[1])
-module.write_bytes(module.read_bytes().replace(b"quick_on_", b"proxy_on_"))' "$out"
+wait "$tool"
+cargo run "${options[@]}" --quiet --profile tune --package tidegate-tune -- "$out" "$out"

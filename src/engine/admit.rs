@@ -220,8 +220,8 @@ impl Engine {
             }
         }
         // A plan that is made again outranks all that are left.
-        if self.plans.len() > earlier + 1 {
-            // Rules tend to name the narrowest limit first.
+        if self.plans.len() > earlier + 1 && !self.plans.is_sorted() {
+            // Rules tend to name their limits from narrow to wide, or from wide to narrow.
             self.plans.reverse();
             if !self.plans.is_sorted() {
                 sort(&mut self.plans);

@@ -1,7 +1,7 @@
 //! The callbacks that requests and calls make.
 //!
 //! The SDK serves the roots, but its dispatcher would be a fifth of a request's time in the module. It has taken
-//! the ABI's names, so these are `quick_on_…` until `scripts/build-module.sh` renames them to `proxy_on_…`.
+//! the ABI's names, so these are `quick_on_…` until `tune/` renames them to `proxy_on_…`.
 
 use std::cell::RefCell;
 use std::rc::Rc;

@@ -3,12 +3,21 @@
 //! Work is the number of instructions that the built module runs, so no clock is read and no loop can
 //! hide. Each case is made at two sizes, the policy and the request growing together.
 
-mod meter;
+use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use tidegate::sim::Random;
+use tidegate_tune::guest::{self, Guest, Module, Sent};
 
-use meter::{Meter, Sent};
+static MODULE: LazyLock<Module> = LazyLock::new(|| {
+    let path = std::env::var("MODULE").unwrap_or("dist/tidegate.wasm".into());
+    let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("{path}: {error}; run `make dist/tidegate.wasm`"));
+    guest::compile(&bytes).unwrap()
+});
+
+fn load(policy: &Value) -> Guest {
+    Guest::load(&MODULE, &policy.to_string()).unwrap()
+}
 
 const SMALL: usize = 16;
 const GROWTH: usize = 16;
@@ -164,8 +173,9 @@ impl Case {
     /// The work for each byte: of the policy when loading, and of the policy and the request when judging.
     fn work(&self, size: usize) -> [f64; 2] {
         let (policy, sent) = (self.policy(size), self.request(size));
-        let (meter, loading) = Meter::load(&policy);
-        let (status, judging) = meter.request(&sent);
+        let mut guest = load(&policy);
+        let loading = guest.work().unwrap();
+        let (status, judging) = (guest.request(&sent).unwrap(), guest.work().unwrap());
         assert_eq!(status, Some(if self.many == Many::KeysOnUsagePath { 200 } else { 403 }), "{self:?}");
         let policy_bytes = policy.to_string().len();
         let texts = sent.headers.iter().flat_map(|it| [&it.0, &it.1]).chain(&sent.claim);
@@ -201,7 +211,7 @@ fn thousands_of_paths_or_header_names_load_in_linear_time() {
     for form in forms {
         let [small, large] = [200, 200 * GROWTH].map(|size| {
             let policy = json!({"rules": [{"match": Value::from_iter((0..size).map(form)), "deny": true}]});
-            Meter::load(&policy).1 as f64 / size as f64
+            load(&policy).work().unwrap() as f64 / size as f64
         });
         assert!(large <= LOGARITHM * small, "from {small:.0} to {large:.0} instructions for each {}", form(0));
     }
