@@ -19,6 +19,8 @@ pub struct Options {
     pub module: PathBuf,
     /// A second build of the module, to compare with the first.
     pub other: Option<PathBuf>,
+    /// The VMs of each build in that comparison.
+    pub copies: u64,
 }
 
 impl Options {
@@ -33,6 +35,7 @@ impl Options {
             envoy: text("ENVOY_BIN").context("ENVOY_BIN is not set; run `make bench`")?.into(),
             module: file(text("MODULE").unwrap_or("dist/tidegate.wasm".into()))?,
             other: text("OTHER").map(file).transpose()?,
+            copies: number("COPIES", 16, 256)?,
         })
     }
 }

@@ -123,11 +123,21 @@ impl Ratio {
             high: quantile(&mut ratios, 0.5 + spread),
         }
     }
+
+    /// For a few ratios that are medians already: their mean, and two standard errors on each side.
+    pub fn mean_of(ratios: &[f64]) -> Self {
+        let count = ratios.len() as f64;
+        let mean = ratios.iter().sum::<f64>() / count;
+        let variance = ratios.iter().map(|ratio| (ratio - mean).powi(2)).sum::<f64>() / (count - 1.0);
+        let spread = 2.0 * (variance / count).sqrt();
+        Self { median: mean, low: mean - spread, high: mean + spread }
+    }
 }
 
 impl fmt::Display for Ratio {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{:.3}× ({:.2}–{:.2})", self.median, self.low, self.high)
+        let digits = out.precision().unwrap_or(2);
+        write!(out, "{:.3}× ({:.digits$}–{:.digits$})", self.median, self.low, self.high)
     }
 }
 

@@ -1,11 +1,11 @@
-//! Envoy's CPU time per request for each variant, against its baseline and against another build.
+//! Envoy's CPU time per request for each variant, against its baseline.
 
 use crate::config::Setup;
 use crate::envoy::Envoy;
 use crate::paired::{self, Rounds};
 use crate::rig::Rig;
 use crate::table;
-use crate::variant::{Filter, Variant};
+use crate::variant::Variant;
 use anyhow::{Result, ensure};
 
 /// A variant, its baseline, the highest ratio that meets the target, and a description.
@@ -39,10 +39,7 @@ pub fn run(rig: &Rig) -> Result<()> {
     let mut names: Vec<_> = rows.iter().flat_map(|row| [row.0, row.1]).collect();
     names.sort_unstable();
     names.dedup();
-    let own = Variant::all_named(rig, &names)?;
-    let twins: Vec<_> = own.iter().filter_map(|v| Some((v, twin(rig, v)?))).collect();
-    let mut variants = own.clone();
-    variants.extend(twins.iter().map(|(_, twin)| twin.clone()));
+    let variants = Variant::all_named(rig, &names)?;
 
     let envoy = Envoy::start(rig, "cpu", &variants, Setup::default())?;
     paired::prepare(&envoy, &variants)?;
@@ -62,25 +59,6 @@ pub fn run(rig: &Rig) -> Result<()> {
         ]);
     }
     table::end();
-
-    if !twins.is_empty() {
-        table::start("Two builds", &["Variant", "CPU of this build against `OTHER`"]);
-        for (own, twin) in &twins {
-            let ratio = rounds.cpu_ratio(&own.name, &twin.name);
-            table::row(&[format!("`{}`", own.name), ratio.to_string()]);
-        }
-        table::end();
-    }
-    Ok(())
-}
-
-/// The same Tidegate variant on the other build, when there is one.
-fn twin(rig: &Rig, variant: &Variant) -> Option<Variant> {
-    let mut twin = variant.clone();
-    let Filter::Tidegate { module, .. } = &mut twin.filter else {
-        return None;
-    };
-    *module = rig.options.other.clone()?;
-    twin.name += "-other";
-    Some(twin)
+    drop(envoy);
+    rig.options.other.as_ref().map_or(Ok(()), |other| super::builds::compare(rig, &variants, other))
 }

@@ -1,5 +1,6 @@
 //! The benchmark's sections. Each starts what it needs, so each can run alone.
 
+mod builds;
 mod calls;
 mod contention;
 mod cpu;
