@@ -108,7 +108,8 @@ impl Amount {
     pub const MAX_STORED: Self = Self(4 * Self::MAX.0);
 
     pub const fn whole(count: u64) -> Self {
-        Self(count.saturating_mul(Self::ONE.0))
+        // `saturating_mul` is a call to 128-bit arithmetic on wasm32.
+        Self(if count > u64::MAX / Self::ONE.0 { u64::MAX } else { count * Self::ONE.0 })
     }
 
     /// The nearest amount, or `None` for a number that is negative, past `MAX` or not a number.

@@ -7,6 +7,7 @@ use crate::units::{Amount, Now, Span, Time};
 
 impl Engine {
     /// Replaces what a request was charged with what it really cost.
+    #[inline(always)]
     pub fn settle(&mut self, charge: &mut Charge, cost: Amount, now: Now) {
         self.context.now = now;
         let Some(entry) = self.limits.get_mut(charge.claim.limit) else { return };

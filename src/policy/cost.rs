@@ -54,6 +54,7 @@ impl Cost {
         !self.properties.is_empty() || self.rates.is_some() || self.otherwise.is_some()
     }
 
+    #[inline(always)]
     pub fn is_measured(&self) -> bool {
         !self.headers.is_empty() || !self.statuses.is_empty() || self.runs_to_the_end()
     }

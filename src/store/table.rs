@@ -202,8 +202,7 @@ impl<R: Record> Table<R> {
     ) -> Result<bool, Contended> {
         slot.stays = stays;
         for _ in 0..MAX_ATTEMPTS {
-            self.pages.read(key, slot);
-            slot.record(record);
+            self.read_into(key, record, slot);
             if !change(record, slot.is_own()) {
                 return Ok(false);
             }

@@ -18,7 +18,7 @@ pub struct Measurement {
     /// The sum of the cost's headers, and how many were found.
     headers: (Amount, usize),
     /// One for each of its properties, since some can be read only for a moment.
-    properties: Vec<Option<Amount>>,
+    properties: Box<[Option<Amount>]>,
 }
 
 impl Measurement {
@@ -32,7 +32,9 @@ impl Measurement {
     }
 
     pub fn read_properties(&mut self, cost: &Cost, read: &dyn Fn(&str) -> Option<Amount>) {
-        self.properties.resize(cost.properties.len(), None);
+        if self.properties.is_empty() {
+            self.properties = vec![None; cost.properties.len()].into();
+        }
         for (term, known) in cost.properties.iter().zip(&mut self.properties) {
             *known = read(&term.name).map(|amount| amount.times(term.times)).or(*known);
         }
