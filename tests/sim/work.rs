@@ -274,11 +274,12 @@ fn string_matchers_and_partial_segments_read_a_large_part_once() {
         let [small, large] = [SMALL, SMALL * GROWTH].map(|size| {
             let free = (0..size).map(|at| json!({"match": [alternative(at)], "limits": []}));
             let policy = json!({"rules": Value::from_iter(free.chain([json!({"deny": true})]))});
-            let ([path, value], (meter, loading)) = (request(size), Meter::load(&policy));
+            let ([path, value], mut guest) = (request(size), load(&policy));
+            let loading = guest.work().unwrap();
             let (policy_bytes, sent_bytes) = (policy.to_string().len(), path.len() + value.len());
             let headers = [(":path", path), ("authorization", value.clone()), ("x", value)];
-            let (status, judging) =
-                meter.request(&Sent { headers: headers.map(|it| (it.0.into(), it.1)).into(), ..Sent::default() });
+            let sent = Sent { headers: headers.map(|it| (it.0.into(), it.1)).into(), ..Sent::default() };
+            let (status, judging) = (guest.request(&sent).unwrap(), guest.work().unwrap());
             assert_eq!(status, Some(403), "{}", alternative(0));
             [loading as f64 / policy_bytes as f64, judging as f64 / (policy_bytes + sent_bytes) as f64]
         });
