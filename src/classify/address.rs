@@ -6,9 +6,16 @@ use super::parse::split_once;
 
 /// CloudFront always ends this header with a port, and puts no brackets around IPv6.
 const ALWAYS_WITH_PORT: &str = "cloudfront-viewer-address";
+const PORTS: u32 = 1 << 16;
 
 /// An address, which may have a port, brackets, quotes or a zone.
+#[inline(never)]
 pub(super) fn read(text: &[u8]) -> Option<IpAddr> {
+    read_inline(text)
+}
+
+#[inline(always)]
+pub(super) fn read_inline(text: &[u8]) -> Option<IpAddr> {
     ipv4(text).or_else(|| decorated(text, false))
 }
 
@@ -44,6 +51,7 @@ fn forwarded(list: &[u8]) -> Option<&[u8]> {
 }
 
 /// `1.2.3.4` or `1.2.3.4:5`, in a fraction of the standard parser's time.
+#[inline(always)]
 fn ipv4(text: &[u8]) -> Option<IpAddr> {
     let (mut rest, mut octets) = (text, [0; 4]);
     for (index, octet) in octets.iter_mut().enumerate() {
@@ -58,10 +66,11 @@ fn ipv4(text: &[u8]) -> Option<IpAddr> {
             (*octet, rest) = (octet.checked_mul(10)?.checked_add(digit - b'0')?, after);
         }
     }
-    let next = |port: u32, byte: &u8| Some(10 * port + char::from(*byte).to_digit(10)?).filter(|port| *port < 1 << 16);
+    // With no branch for each digit: once it is no port, it stays at `PORTS`.
+    let next = |port: u32, byte: &u8| (10 * port + char::from(*byte).to_digit(10).unwrap_or(PORTS)).min(PORTS);
     match rest {
         [] => Some(octets.into()),
-        [b':', port @ ..] if !port.is_empty() => port.iter().try_fold(0, next).map(|_| octets.into()),
+        [b':', port @ ..] if !port.is_empty() => (port.iter().fold(0, next) < PORTS).then(|| octets.into()),
         _ => None,
     }
 }

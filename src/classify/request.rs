@@ -37,7 +37,8 @@ pub struct Request<'a> {
     /// For a request that an operator only describes: the value of each source that it has.
     told: Option<&'a [(Source, Vec<u8>)]>,
     path: OnceCell<NormalPath>,
-    address: OnceCell<Option<IpAddr>>,
+    /// Once it was read. A `OnceCell` would take the reading for rare, and put it in a function of its own.
+    address: Cell<Option<Option<IpAddr>>>,
     /// The bytes that went into keys so far.
     hashed: Cell<usize>,
     /// Most requests need none of it.
@@ -112,13 +113,21 @@ impl<'a> Request<'a> {
     /// The value of `ip` or `ip:NAME`.
     #[inline(never)]
     pub fn address(&self, source: &Source) -> Option<IpAddr> {
-        if self.told.is_some() {
-            return address::read(self.told(source));
+        match (source, self.address.get()) {
+            _ if self.told.is_some() => address::read(self.told(source)),
+            (Source::IpHeader(name), _) => self.address_in(name),
+            (_, Some(address)) => address,
+            (_, None) => {
+                let text = self.attributes.attribute(Attribute::SourceAddress).and_then(Value::text);
+                let address = address::read_inline(text.as_deref().unwrap_or_default());
+                self.address.set(Some(address));
+                address
+            }
         }
-        let Source::IpHeader(name) = source else {
-            let read = || address::read(&self.attributes.attribute(Attribute::SourceAddress)?.text()?);
-            return *self.address.get_or_init(read);
-        };
+    }
+
+    #[inline(never)]
+    fn address_in(&self, name: &str) -> Option<IpAddr> {
         let line = self.lines(name).last;
         let read = || address::last(name, line);
         if line.len() <= GLANCE { read() } else { self.kept().addresses.get(&[name.as_bytes()], read) }

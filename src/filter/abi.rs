@@ -73,6 +73,7 @@ pub fn set_header(map: Map, name: &str, value: Option<&[u8]>) {
     };
 }
 
+#[inline(always)]
 pub fn property(path: &[u8]) -> Answer {
     let mut status = OK;
     let value = bytes(|data, size| {

@@ -29,6 +29,14 @@ fn ports_brackets_quotes_and_zones_leave_the_address() {
 }
 
 #[test]
+fn a_port_is_a_number_of_16_bits() {
+    assert_all_are("192.0.2.1", &["192.0.2.1:0", "192.0.2.1:65535", "192.0.2.1:0000080"]);
+    for port in ["", "65536", "4294967376", "99999999999999999999", "x80", "8x0", "80x", "-1"] {
+        assert_eq!(key("x-from", &format!("192.0.2.1:{port}"), 128), "(missing)", "{port}");
+    }
+}
+
+#[test]
 fn forwarded_gives_the_for_of_its_last_element() {
     let forms = [
         "for=192.0.2.1",
