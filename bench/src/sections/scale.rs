@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 const USUAL: usize = 50;
 /// The entries of the smaller policy that is loaded. Fewer would be lost in the time that a worker takes to start.
 const LOADED: usize = 5_000;
-const STARTS: usize = 2;
+/// One start can take twice as long as the next, so the least of these counts.
+const STARTS: usize = 8;
 
 /// Makes one numbered alternative of a match.
 type Alternative = fn(usize) -> Value;
