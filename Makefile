@@ -139,7 +139,7 @@ pin: | $(VENV)/bin/pip ## Rewrite requirements/ from pyproject.toml
 clean: ## Remove what was built and downloaded
 	rm -rf target dist .tools
 
-$(MODULE): Cargo.toml Cargo.lock scripts/build-module.sh $(shell find src tune/src -type f) | wasm-target
+$(MODULE): Cargo.toml Cargo.lock scripts/build-module.sh tune/Cargo.toml $(shell find src tune/src -type f) | wasm-target
 	@mkdir -p $(@D)
 	scripts/build-module.sh $@
 

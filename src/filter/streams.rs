@@ -169,6 +169,7 @@ extern "C" fn quick_on_delete(id: u32) {
 
 #[inline(always)]
 fn end(worker: Handle, id: u32) {
+    // Not `Handle::with`, whose closure could stay a call of its own on every request.
     if let Ok(mut worker) = worker.0.try_borrow_mut() {
         worker.on_done(&Current(id));
     }
