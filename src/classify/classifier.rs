@@ -79,10 +79,9 @@ impl Classifier {
             }
             for &(limit, weight) in &rule.limits {
                 let named = Named { limit, rule: number, weight, template };
-                // `matches!` below is always inline, which `is_none_or` need not be.
                 if let Some(earlier) = result.claim_on(limit) {
                     earlier.weight = earlier.weight.max(weight);
-                } else if !matches!(&result.tried, Some(tried) if !self.is_untried(tried, named))
+                } else if result.tried.as_ref().is_none_or(|tried| self.is_untried(tried, named))
                     && !self.claim(named, request, result)
                 {
                     result.tried.get_or_insert_default();
